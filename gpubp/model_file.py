@@ -1,0 +1,83 @@
+"""The model file: one safetensors file, with a JSON description and a checksum in its metadata."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from gpubp_kernels.backend import HostArray
+
+FORMAT_VERSION = 1
+
+
+class Contents(NamedTuple):
+    description: dict[str, Any]  # plain JSON data
+    tensors: dict[str, HostArray]
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in contents.tensors.items()}
+    description = json.dumps(contents.description)
+    metadata = {
+        "format": "gpubp",
+        "format_version": str(FORMAT_VERSION),
+        "description": description,
+        "sha256": _checksum(description, tensors),
+    }
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def write_atomically(path: str | os.PathLike[str], payload: bytes) -> None:
+    """Leave either the old file or the whole new one at `path`, whatever happens meanwhile."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".gpubp-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode & 0o777)
+            file.write(payload)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> Contents:
+    with open(path, "rb"):  # a missing or unreadable file gets Python's own error
+        pass
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "gpubp":
+                raise ValueError(f"{path} is a safetensors file, but not a gpubp model")
+            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+                raise ValueError(
+                    f"{path} has format version {version!r:.20}, and this gpubp reads version {FORMAT_VERSION}: "
+                    "upgrade gpubp"
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a gpubp model: {error}") from None
+    description = metadata.get("description", "")
+    if metadata.get("sha256") != _checksum(description, tensors):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+    try:
+        return Contents(json.loads(description), tensors)
+    except (ValueError, RecursionError):
+        raise ValueError(f"{path} is damaged: its description is not JSON") from None
+
+
+def _checksum(description: str, tensors: dict[str, HostArray]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype.name} {tensor.shape}".encode())
+        digest.update(tensor.data)
+    return digest.hexdigest()

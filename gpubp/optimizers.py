@@ -1,0 +1,134 @@
+"""Optimizers, by PyTorch's definitions. They are plain settings: their state lives with the network.
+
+To add one, subclass Optimizer here. Every engine runs its `step`.
+"""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
+
+from gpubp import ops
+from gpubp.arguments import non_negative, positive
+from gpubp_kernels import formulas
+from gpubp_kernels.symbolic.expr import Expr
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    lr: float = 1e-3
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if setting.type == "float":
+                value = non_negative(setting.name, getattr(self, setting.name), **setting.metadata)
+                object.__setattr__(self, setting.name, value)
+
+    @property
+    @abstractmethod
+    def moments(self) -> tuple[str, ...]:
+        """The names of the values kept for each parameter. They start at 0."""
+
+    @abstractmethod
+    def step(self, w: Expr, g: Expr, moments: Sequence[Expr], t: Expr, lr: Expr) -> Sequence[Expr]:
+        """The new w, then the new moments, from the gradient g at step t = 1, 2, ..."""
+
+    @cached_property
+    def kind(self) -> tuple[str, ...]:
+        """Optimizers of one kind carry on from each other's state."""
+        return (type(self).__name__, *self.moments)
+
+    @cached_property
+    def rule(self) -> formulas.Rule:
+        any_rate = copy.copy(self)
+        object.__setattr__(any_rate, "lr", 0.0)
+        return _trace(any_rate)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
+
+
+@lru_cache(maxsize=64)
+def _trace(optimizer: Optimizer) -> formulas.Rule:
+    return formulas.rule(optimizer.step, len(optimizer.moments))
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    momentum: float = field(default=0.0, metadata={"below": 1})
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov=True needs a momentum above 0")
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def step(self, w: Expr, g: Expr, moments: Sequence[Expr], t: Expr, lr: Expr) -> Sequence[Expr]:
+        if not self.momentum:
+            return [w - lr * g]
+        velocity = self.momentum * moments[0] + g
+        return w - lr * (g + self.momentum * velocity if self.nesterov else velocity), velocity
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive("eps", self.eps)
+        beta1, beta2 = (non_negative("betas", beta, below=1) for beta in self.betas)
+        object.__setattr__(self, "betas", (beta1, beta2))
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return "mean", "mean_square"
+
+    def step(self, w: Expr, g: Expr, moments: Sequence[Expr], t: Expr, lr: Expr) -> Sequence[Expr]:
+        beta1, beta2 = self.betas
+        mean = beta1 * moments[0] + (1 - beta1) * g
+        square = beta2 * moments[1] + (1 - beta2) * g * g
+        root = ops.sqrt(1 - beta2**t)  # the bias corrections, arranged to leave one root and one division per weight
+        return w - lr * root / (1 - beta1**t) * mean / (ops.sqrt(square) + self.eps * root), mean, square
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam with decoupled decay, of weights and biases alike, as in PyTorch."""
+
+    weight_decay: float = 0.01
+
+    def step(self, w: Expr, g: Expr, moments: Sequence[Expr], t: Expr, lr: Expr) -> Sequence[Expr]:
+        return super().step(w * (1 - lr * self.weight_decay), g, moments, t, lr)
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    lr: float = 1e-2
+    alpha: float = field(default=0.99, metadata={"below": 1})
+    eps: float = 1e-8
+    momentum: float = field(default=0.0, metadata={"below": 1})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive("eps", self.eps)
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("mean_square", "velocity") if self.momentum else ("mean_square",)
+
+    def step(self, w: Expr, g: Expr, moments: Sequence[Expr], t: Expr, lr: Expr) -> Sequence[Expr]:
+        square = self.alpha * moments[0] + (1 - self.alpha) * g * g
+        direction = g / (ops.sqrt(square) + self.eps)
+        if not self.momentum:
+            return w - lr * direction, square
+        velocity = self.momentum * moments[1] + direction
+        return w - lr * velocity, square, velocity

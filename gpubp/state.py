@@ -1,0 +1,66 @@
+"""Everything that a network is, apart from where it runs: what is saved, pickled and moved between devices."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubp.arguments import whole
+from gpubp.blueprint import Blueprint
+from gpubp.model_file import Contents
+from gpubp.training import Progress
+from gpubp_kernels.backend import HostArray
+
+
+class State(NamedTuple):
+    blueprint: Blueprint
+    slots: list[HostArray]  # the flat parameters, then the optimizer's moments
+    steps: int
+    progress: Progress
+    scaling: HostArray | None
+
+    def to_contents(self) -> Contents:
+        progress = self.progress
+        description = {
+            "network": self.blueprint.describe(),
+            "epochs": progress.epochs,
+            "steps": self.steps,
+            "optimizer": {"kind": list(progress.optimizer), "start": progress.optimizer_start},
+        }
+        tensors = _name_tensors(self.blueprint, self.slots, progress.optimizer)
+        return Contents(description, tensors if self.scaling is None else tensors | {"scaling": self.scaling})
+
+    @staticmethod
+    def from_contents(contents: Contents) -> State:
+        """Raises ValueError, TypeError or LookupError for contents that `to_contents` could not have given."""
+        description, tensors = contents
+        blueprint = Blueprint.restore(description["network"])
+        architecture = blueprint.architecture
+        kind = tuple(map(str, description["optimizer"]["kind"]))
+        steps = whole("steps", description["steps"], 0)
+        start = whole("the optimizer's start", description["optimizer"]["start"], 0)
+        progress = Progress(whole("epochs", description["epochs"], 0), kind, start)
+        n_slots = max(1, len(kind))
+        if n_slots * architecture.n_parameters > sum(tensor.size for tensor in tensors.values()):
+            raise ValueError("it holds fewer values than its layers need")
+        if not start <= steps < 2**62 or progress.epochs >= 2**62:
+            raise ValueError("its counts of steps and epochs are impossible")
+        slots = [np.empty(architecture.n_parameters, architecture.dtype) for _ in range(n_slots)]
+        wanted = _name_tensors(blueprint, slots, kind)
+        if "scaling" in tensors:
+            wanted["scaling"] = np.empty((2, blueprint.layers[0]))
+        for name, view in wanted.items():
+            tensor = tensors[name]
+            if tensor.shape != view.shape or tensor.dtype != view.dtype or not np.isfinite(tensor).all():
+                raise ValueError(f"{name} should be finite {view.dtype} of shape {view.shape}")
+            view[...] = tensor
+        return State(blueprint, slots, steps, progress, wanted.get("scaling"))
+
+
+def _name_tensors(blueprint: Blueprint, slots: list[HostArray], optimizer: tuple[str, ...]) -> dict[str, HostArray]:
+    tensors: dict[str, HostArray] = {}
+    for prefix, flat in zip(["", *(f"optimizer.{moment}." for moment in optimizer[1:])], slots, strict=True):
+        for layer, (w, b) in enumerate(zip(*blueprint.architecture.split(flat), strict=True)):
+            tensors |= {f"{prefix}layers.{layer}.weight": w, f"{prefix}layers.{layer}.bias": b}
+    return tensors

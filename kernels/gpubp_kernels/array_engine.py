@@ -1,0 +1,192 @@
+"""The array engine: backpropagation's four equations in plain NumPy or CuPy. Start reading here.
+
+Arrays hold one example per row, so the textbook's `W a` is written `a @ W.T`, and `W^T delta` is `delta @ W`.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp_kernels import counters
+from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace, on_gpu, to_host
+from gpubp_kernels.contract import CLIP_EPSILON, Architecture, Data, Engine, NonFiniteInputError, Steps
+from gpubp_kernels.formulas import BOOST, G, W, Y, Z
+from gpubp_kernels.symbolic.expr import Expr
+from gpubp_kernels.symbolic.interpret import on_arrays
+
+CHUNK_VALUES = 1 << 24  # activations held at once; more rows than that are taken in chunks
+
+
+class Trace(NamedTuple):
+    """Everything that backpropagation computes for some rows."""
+
+    costs: Array  # C_x, (rows,)
+    activations: list[Array]  # a[0], ..., a[L]
+    deltas: list[Array]  # delta[1], ..., delta[L]
+
+
+class ArrayEngine(Engine):
+    def __init__(self, architecture: Architecture, xp: Any = np) -> None:
+        super().__init__(architecture)
+        self.xp, self.dtype = xp, architecture.dtype
+        self.slots = [xp.zeros(architecture.n_parameters, self.dtype)]
+
+    def feed_forward(self, x: Array, steps: Steps | None = None, first: int = 0) -> tuple[list[Array], list[Array]]:
+        """a[0..L-1] followed by z[L], and each hidden layer's f'(z). `steps` and `first` only place the dropout."""
+        weights, biases = self.architecture.split(self.slots[0])
+        a, slopes = [x], []
+        for layer, unit in enumerate(self.architecture.hidden):
+            known = {Z: a[-1] @ weights[layer].T + biases[layer]}
+            if steps and steps.dropout and steps.dropout[layer]:
+                unit, known = unit.dropped, known | self._dropout(steps, layer, first, known[Z].shape)
+            value, slope = self._compute([unit.value, unit.slope], known)
+            a.append(value)
+            slopes.append(slope)
+        return [*a, a[-1] @ weights[-1].T + biases[-1]], slopes
+
+    def backpropagate(self, data: Data, steps: Steps | None = None, first: int = 0) -> Trace:
+        weights, _ = self.architecture.split(self.slots[0])
+        (*a, z), slopes = self.feed_forward(self._inputs(data), steps, first)
+        head = self.architecture.head
+        # Equation 1: delta[L] = dC_x/da[L] * f'(z[L])
+        output, cost, delta = self._compute([head.output, head.cost, head.delta], {Z: z, Y: self._targets(data)})
+        deltas = [delta]
+        for w, slope in zip(weights[:0:-1], slopes[::-1], strict=True):
+            # Equation 2: delta[l] = (W[l+1]^T delta[l+1]) * f'(z[l])
+            deltas.insert(0, (deltas[0] @ w) * slope)
+        return Trace(cost[:, 0], [*a, output], deltas)
+
+    @np.errstate(all="ignore")  # an overflow shows in the result
+    def _gradient(self, data: Data, scale: float, steps: Steps | None = None) -> tuple[float, Array]:
+        cost, flat = 0.0, self.xp.zeros_like(self.slots[0])
+        for first, chunk in self._chunks(data):
+            costs, a, deltas = self.backpropagate(chunk, steps, first)
+            cost += scale * self._total(costs, chunk)
+            share = scale if chunk.weight is None else scale * chunk.weight[:, None]
+            for dw, db, a_in, delta in zip(*self.architecture.split(flat), a, deltas, strict=False):
+                delta = delta * share
+                dw += delta.T @ a_in  # Equation 3: dC/dW[l] = sum_x delta[l] a[l-1]^T
+                db += delta.sum(axis=0)  # Equation 4: dC/db[l] = sum_x delta[l]
+        return cost, flat
+
+    def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
+        cost, flat = self._gradient(data, scale)
+        return cost, to_host(flat)
+
+    @np.errstate(all="ignore")
+    def forward(self, data: Data) -> tuple[float, Array]:
+        head, cost = self.architecture.head, 0.0
+        outputs = (self.xp if on_gpu(data.x) else np).empty((data.x.shape[0], self.architecture.sizes[-1]), self.dtype)
+        for first, chunk in self._chunks(data):
+            z = self.feed_forward(self._inputs(chunk))[0][-1]
+            (output,) = self._compute([head.output], {Z: z})
+            outputs[first : first + len(z)] = output if on_gpu(outputs) else to_host(output)
+            if data.y is not None:
+                cost += self._total(self._compute([head.cost], {Z: z, Y: self._targets(chunk)})[0][:, 0], chunk)
+        return cost, outputs
+
+    @np.errstate(all="ignore")
+    def train(self, data: Data, steps: Steps) -> float:
+        rows, total = data.x.shape[0], 0.0
+        order = np.arange(steps.start, min(steps.start + len(steps.factors) * steps.batch, rows))
+        if steps.epoch is not None:
+            order = counters.row_order(order, rows, steps.key, steps.epoch)
+        for i, (scale, penalty) in enumerate(steps.factors.tolist()):
+            batch = order[i * steps.batch : (i + 1) * steps.batch]
+            cost, g = self._gradient(data.rows(batch), scale, steps)
+            if penalty:
+                for dw, w in zip(self.architecture.split(g)[0], self.architecture.split(self.slots[0])[0], strict=True):
+                    dw += penalty * w
+                    cost += penalty / 2 * self._squares(w)
+            if steps.clip:
+                g *= min(1.0, steps.clip / (math.sqrt(self._squares(g)) + CLIP_EPSILON))
+            if not (math.isfinite(cost) and self._update(g, steps, i)):
+                return math.nan
+            total += len(batch) * cost
+        return total
+
+    def _update(self, g: Array, steps: Steps, i: int) -> bool:
+        rule = steps.rule
+        known = dict(zip((G, W, *rule.moments), (g, *self.slots), strict=True))
+        known |= zip(rule.coefficients, steps.coefficients[i].astype(self.dtype), strict=True)
+        sound, *slots = on_arrays([rule.sound, *rule.updates], known, self.dtype)
+        self.slots, self.steps = slots, self.steps + 1
+        return bool(sound.all())
+
+    def read(self, slot: int) -> HostArray:
+        return np.array(to_host(self.slots[slot]))
+
+    def write(self, slot: int, flat: HostArray) -> None:
+        self.slots[slot] = self.xp.array(flat)
+
+    def reset_moments(self, count: int) -> None:
+        self.slots[1:] = [self.xp.zeros_like(self.slots[0]) for _ in range(count)]
+
+    def place(self, data: Data) -> Data:
+        data = data if is_sparse(data.x) else self._move(data)
+        for _, chunk in self._chunks(data):
+            self._inputs(chunk)
+        return data
+
+    def _chunks(self, data: Data) -> Iterator[tuple[int, Data]]:
+        rows = max(1, CHUNK_VALUES // sum(self.architecture.sizes))
+        for first in range(0, data.x.shape[0], rows):
+            yield first, self._move(data.rows(slice(first, first + rows)))
+
+    def _move(self, data: Data) -> Data:
+        x, y, weight = (
+            array if array is None else to_host(array) if self.xp is np else self.xp.asarray(array)
+            for array in (data.x.toarray() if is_sparse(data.x) else data.x, data.y, data.weight)
+        )
+        return data._replace(x=x, y=y, weight=weight)
+
+    @np.errstate(all="ignore")
+    def _inputs(self, data: Data) -> Array:
+        x = data.x
+        if data.scaling is not None:
+            centre, factor = self.xp.asarray(data.scaling)
+            x = (x - centre) * factor
+        x = x.astype(self.dtype, copy=False)
+        if not self.xp.isfinite(x).all():
+            raise NonFiniteInputError
+        return x
+
+    def _targets(self, data: Data) -> Array:
+        y = data.y if data.y.ndim == 2 else data.y[:, None] == self.xp.arange(self.architecture.sizes[-1])
+        return y.astype(self.dtype) * data.y_scale + data.y_shift
+
+    def _dropout(self, steps: Steps, layer: int, first: int, shape: tuple[int, int]) -> dict[Expr, Array]:
+        rate = steps.dropout[layer]
+        place = counters.words({counters.KEY: steps.key, counters.STEP: self.steps, counters.LAYER: layer})
+        place[counters.POSITION] = self.xp.arange(first, first + shape[0], dtype=np.uint32)[:, None]
+        return {
+            counters.ROW_KEY: on_arrays([counters.DROPOUT_ROW_KEY], place, self.dtype)[0],
+            counters.UNIT: self.xp.arange(shape[1], dtype=np.uint32),
+            counters.THRESHOLD: np.uint32(counters.dropout_threshold(rate)),
+            BOOST: self.dtype.type(1 / (1 - rate)),
+        }
+
+    def _compute(self, formulas: Sequence[Expr], known: dict[Expr, Array]) -> list[Array]:
+        """The formulas' values, each in the shape of z even if it is constant along a row."""
+        values = on_arrays(formulas, known, self.dtype)
+        return [self.xp.broadcast_to(self.xp.asarray(value), known[Z].shape) for value in values]
+
+    def _total(self, costs: Array, data: Data) -> float:
+        return float((costs if data.weight is None else costs * data.weight).sum(dtype=np.float64))
+
+    def _squares(self, array: Array) -> float:
+        return float(self.xp.square(array, dtype=np.float64).sum())
+
+
+@np.errstate(all="ignore")
+def trace_rows(architecture: Architecture, flat: HostArray, data: Data) -> tuple[list[Array], list[Array], Array]:
+    """Each row's activations, deltas and dC_x/dx, computed where `data.x` lies. All is stored, so nothing is fused."""
+    engine = ArrayEngine(architecture, namespace(data.x))
+    engine.write(0, flat)
+    _, activations, deltas = engine.backpropagate(engine._move(data))
+    by_input = deltas[0] @ architecture.split(engine.slots[0])[0][0]
+    if data.scaling is not None:
+        by_input *= engine.xp.asarray(data.scaling[1])
+    return [a.copy() for a in activations], [delta.copy() for delta in deltas], by_input

@@ -1,0 +1,132 @@
+"""What every engine does. Epochs, schedules, validation and input checks are written once, above this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp_kernels.backend import Array, HostArray
+from gpubp_kernels.formulas import Head, Rule, Unit
+
+INPUT_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.uint8)))
+CLIP_EPSILON = 1e-6  # as in PyTorch: the gradient is multiplied by min(1, clip / (norm + CLIP_EPSILON))
+
+
+class NonFiniteInputError(ValueError):
+    """Some element of `Data.x`, once scaled and converted, is NaN or infinite. The caller finds out which."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    sizes: tuple[int, ...]
+    hidden: tuple[Unit, ...]
+    head: Head
+    precision: str  # "float32", "float64", "tf32" or "bf16"
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of parameters, sums and results."""
+        return np.dtype(np.float64 if self.precision == "float64" else np.float32)
+
+    @cached_property
+    def n_parameters(self) -> int:
+        return sum((n_in + 1) * n_out for n_in, n_out in pairwise(self.sizes))
+
+    def split(self, flat: Array) -> tuple[list[Array], list[Array]]:
+        """Views of the weights (n_out, n_in) and biases in a flat vector, which holds W[1], b[1], W[2], b[2], ..."""
+        weights, biases, start = [], [], 0
+        for n_in, n_out in pairwise(self.sizes):
+            middle = start + n_in * n_out
+            weights.append(flat[start:middle].reshape(n_out, n_in))
+            biases.append(flat[middle : middle + n_out])
+            start = middle + n_out
+        return weights, biases
+
+
+class Data(NamedTuple):
+    """Rows, on the host or on the engine's GPU. Engines never write to them. All but `x` is already checked.
+
+    The network's input is `(x - centre) * factor`, computed in float64 and then narrowed. Its target is
+    `y * y_scale + y_shift`, where a class index stands for its one-hot row.
+    """
+
+    x: Array  # (rows, n_in): aligned, C-contiguous and of INPUT_DTYPES, or canonical SciPy CSR of the engine's dtype
+    y: Array = None  # (rows,) int64 class indices, or C-contiguous (rows, n_out) of the engine's dtype
+    weight: Array = None  # (rows,) of the engine's dtype; None means 1
+    y_scale: float = 1.0
+    y_shift: float = 0.0
+    scaling: Array = None  # (2, n_in) float64 on the host: centre and factor. Never given with sparse x.
+
+    def rows(self, index: Any) -> Data:
+        x, y, weight = (None if array is None else array[index] for array in self[:3])
+        return self._replace(x=x, y=y, weight=weight)
+
+
+class Steps(NamedTuple):
+    """Consecutive steps within one epoch.
+
+    Step i takes the rows at positions `start + i * batch` onwards of the epoch's order: `batch` of them, or as many
+    as remain. It descends `scale * sum(weight * C_x) + penalty / 2 * sum(W^2)`, with that step's scale and penalty.
+    """
+
+    rule: Rule
+    coefficients: HostArray  # (steps, len(rule.coefficients)), C-contiguous float64
+    factors: HostArray  # (steps, 2), C-contiguous float64: scale and penalty
+    start: int
+    batch: int  # at most the number of rows
+    key: int  # the word that keys `counters`
+    epoch: int | None  # shuffle by `counters.row_order` for this epoch; None keeps the rows' own order
+    dropout: tuple[float, ...] = ()  # a rate for each hidden layer, or none at all; masks use `Engine.steps`
+    clip: float = 0.0  # the largest norm of the objective's gradient; 0 means no limit
+
+
+class Engine(ABC):
+    """One network's parameters and optimizer moments on one device. One thread at a time may call it.
+
+    State is a few flat vectors, called slots: 0 holds the parameters, and the rule's moments follow.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
+        self.precision = architecture.dtype.name  # the one really in use
+        self.steps = 0  # taken in the network's life. `train` keeps this in step with the weights, Ctrl-C or not.
+
+    @abstractmethod
+    def read(self, slot: int) -> HostArray:
+        """A copy of a slot."""
+
+    @abstractmethod
+    def write(self, slot: int, flat: HostArray) -> None:
+        """Replace a slot by a copy of `flat`, which is finite and of the engine's dtype."""
+
+    @abstractmethod
+    def reset_moments(self, count: int) -> None:
+        """Keep `count` moments, all zero."""
+
+    @abstractmethod
+    def place(self, data: Data) -> Data:
+        """Ready `data` for repeated use, on the device if there is one. Raises NonFiniteInputError."""
+
+    @abstractmethod
+    def train(self, data: Data, steps: Steps) -> float:
+        """Take the steps on placed data. Return the sum of each one's row count times its objective before it.
+
+        A step whose cost is not finite changes nothing, and an update that is not `sound` is not made. Either way
+        later steps change nothing, and the result is NaN. So the state is always finite.
+        """
+
+    @abstractmethod
+    def forward(self, data: Data) -> tuple[float, Array]:
+        """sum(weight * C_x), or 0 without targets, and the outputs (rows, n_out), which lie where `data.x` does.
+
+        `data` has at least one row and need not be placed. Raises NonFiniteInputError.
+        """
+
+    @abstractmethod
+    def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
+        """`scale * sum(weight * C_x)` and its flat gradient. `data` is as for `forward`."""

@@ -1,0 +1,104 @@
+"""The three kinds of formula that an engine runs, as lowered expressions over the variables named here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.counters import KEPT
+from gpubp_kernels.symbolic.calculus import partial, row_gradient
+from gpubp_kernels.symbolic.expr import Expr, apply, depends_on, is_finite, substitute, variable, walk
+from gpubp_kernels.symbolic.interpret import on_arrays
+from gpubp_kernels.symbolic.rewrite import lower, stabilise
+
+Z, A, Y = variable("z"), variable("a"), variable("y")
+BOOST = variable("boost")  # 1 / (1 - dropout rate)
+W, G = variable("w"), variable("g")  # a parameter, and the whole objective's gradient by it
+_T, _RATE = variable("t"), variable("rate")
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A hidden activation. `value` and `slope` are f and f' of Z.
+
+    `slope_from_value` is f' of A = f(Z), where the formula allows that: then only A need be kept for the way back.
+    """
+
+    value: Expr
+    slope: Expr
+    slope_from_value: Expr | None
+
+    @cached_property
+    def dropped(self) -> Unit:
+        """This activation followed by dropout. It also reads BOOST, and ROW_KEY, UNIT and THRESHOLD of `counters`."""
+        from_value = self.slope_from_value
+        if from_value is not None and on_arrays([from_value], {A: np.zeros(())}, np.float64)[0] == 0:
+            from_value = apply("where", A == 0, 0, substitute(from_value, {A: A * (1 / BOOST)}) * BOOST)
+        else:  # a dropped unit cannot be told from one whose value is 0
+            from_value = None
+        value, slope = (apply("where", KEPT, f * BOOST, 0) for f in (self.value, self.slope))
+        return Unit(value, slope, from_value)
+
+
+@cache
+def unit(value: Expr) -> Unit:
+    value = stabilise(value)
+    slope = partial(value, Z)
+    from_value = substitute(slope, {value: A})
+    return Unit(lower(value), lower(slope), None if depends_on(from_value, {Z}) else lower(from_value))
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """The output layer's activation with the cost, on one row of Z and Y. They may hold reductions along the row."""
+
+    output: Expr  # a[L]
+    cost: Expr  # C_x, one value per row
+    delta: Expr  # dC_x/dz
+
+
+@cache
+def head(output: Expr, cost: Expr) -> Head:
+    """Join an `output` of Z to a `cost` of A and Y."""
+    cost = stabilise(substitute(cost, {A: output}))
+    return Head(lower(output), lower(cost), lower(row_gradient(cost, Z)))
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An optimizer's step on one parameter, over W, G, `moments` and `coefficients`.
+
+    Whatever is the same for all parameters (settings, rate, bias corrections) is a coefficient, which kernels take
+    as data from `table`. So `updates` and `sound` are all that a kernel is compiled for.
+    """
+
+    moments: tuple[Expr, ...]
+    coefficients: tuple[Expr, ...]
+    updates: tuple[Expr, ...]  # the new W, then each new moment; the old ones unless `sound`
+    sound: Expr  # whether the new values are finite
+    _definitions: tuple[Expr, ...]
+
+    def table(self, t: HostArray, rate: HostArray) -> HostArray:
+        """The coefficients (steps, coefficients) in float64, for the optimizer's steps `t`, counted from 1."""
+        table = np.empty((len(t), len(self.coefficients)))
+        for i, column in enumerate(on_arrays(self._definitions, {_T: t.astype(np.float64), _RATE: rate}, np.float64)):
+            table[:, i] = column
+        return table
+
+
+def rule(step: Callable[[Expr, Expr, Sequence[Expr], Expr, Expr], Sequence[Expr]], n_moments: int) -> Rule:
+    """Trace `step(w, g, moments, t, rate)`, which returns the new w and moments."""
+    moments = tuple(variable(f"moment{i}") for i in range(n_moments))
+    old = (W, *moments)
+    new = [lower(expression) for expression in step(W, G, moments, _T, _RATE)]
+    shared = {node for node in walk(new) if node.kind == "real" and not depends_on(node, {G, *old})}
+    definitions = [node for node in walk(new, shared) if node in shared]
+    coefficients = {node: variable(f"coefficient{i}") for i, node in enumerate(definitions)}
+    new = [substitute(expression, coefficients) for expression in new]
+    sound = is_finite(sum(new[1:], new[0]))
+    updates = tuple(apply("where", sound, *pair) for pair in zip(new, old, strict=True))
+    return Rule(moments, tuple(coefficients.values()), updates, sound, tuple(definitions))

@@ -1,0 +1,1 @@
+"""Formulas as expressions, so that one definition serves NumPy, CuPy, Numba and CUDA."""
