@@ -1,0 +1,91 @@
+"""The `gpubp` command.
+
+To add a subcommand, add its line to COMMANDS, and a module of that name here with `configure(parser)`, which adds its
+arguments, and `run(args)`, which returns the exit status or None. Only the module that is asked for gets imported.
+"""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from gpubp.errors import DeviceError
+
+COMMANDS: dict[str, str] = {}
+
+FAILURE, USAGE, INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        try:
+            print("gpubp", metadata.version("gpubp"))
+        except metadata.PackageNotFoundError:
+            print("gpubp, from a checkout that is not installed")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. With GPUBP_TRACEBACK=1, a failure raises instead."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name must not stop a report on a narrow code page
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"gpubp: warning: {message}", file=sys.stderr)
+            args = _parser(argv[:1]).parse_args(argv)
+            status: int | None = args.run(args)
+        sys.stdout.flush()
+        return status or 0
+    except SystemExit as stop:  # from argparse
+        return int(stop.code or 0)
+    except BrokenPipeError:  # as in `gpubp predict ... | head`; Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Exception, KeyboardInterrupt) as error:
+        if _interrupted(error):
+            print("gpubp: interrupted", file=sys.stderr)
+            return INTERRUPTED
+        if os.environ.get("GPUBP_TRACEBACK") == "1":
+            raise
+        print("gpubp: error:", " ".join(_explain(error).split()), file=sys.stderr)
+        return FAILURE
+
+
+def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="gpubp", description="Train feed-forward networks fast, on a GPU or a CPU.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in chosen:
+            module = import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run, usage_error=command.error)
+    return parser
+
+
+def _interrupted(error: BaseException) -> bool:
+    """Compiled libraries wrap a Ctrl-C in errors of their own."""
+    return isinstance(error, KeyboardInterrupt) or (error.__context__ is not None and _interrupted(error.__context__))
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    if isinstance(error, ValueError | TypeError | OSError | ImportError | DeviceError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set GPUBP_TRACEBACK=1 to see where)"
