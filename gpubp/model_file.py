@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,32 @@ FORMAT_VERSION = 1
 
 class Contents(NamedTuple):
     description: dict[str, Any]  # plain JSON data
-    tensors: dict[str, HostArray]
+    tensors: dict[str, HostArray]  # of numbers or booleans
+
+
+def nest(outer: Contents, section: str, parts: Mapping[str, Contents]) -> Contents:
+    """`outer` with `parts` inside it: each under `description[section][name]` and the prefix `section.name.`."""
+    descriptions, tensors = {}, dict(outer.tensors)
+    for name, part in parts.items():
+        if not (isinstance(name, str) and name.isidentifier() and isinstance(part, Contents)):
+            raise TypeError(f"{section} must map plain names, such as 'labels', to Contents; {name!r} does not")
+        descriptions[name] = part.description
+        tensors |= {f"{section}.{name}.{key}": tensor for key, tensor in part.tensors.items()}
+    return Contents(outer.description | {section: descriptions}, tensors)
+
+
+def nested(outer: Contents, section: str) -> dict[str, Contents]:
+    """The parts that `nest` put in."""
+    parts = {name: Contents(description, {}) for name, description in dict(outer.description[section]).items()}
+    for full_name, tensor in outer.tensors.items():
+        if full_name.startswith(f"{section}."):
+            _, name, key = full_name.split(".", 2)
+            parts[name].tensors[key] = tensor
+    return parts
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in contents.tensors.items()}
+    tensors = {name: _storable(name, tensor) for name, tensor in contents.tensors.items()}
     description = json.dumps(contents.description)
     metadata = {
         "format": "gpubp",
@@ -30,6 +52,13 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "sha256": _checksum(description, tensors),
     }
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def _storable(name: str, tensor: HostArray) -> HostArray:
+    array = np.asarray(tensor)
+    if array.dtype.kind not in "fiub" or array.itemsize > 8:
+        raise TypeError(f"{name} must hold numbers or booleans, not {array.dtype}; text belongs in the description")
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def write_atomically(path: str | os.PathLike[str], payload: bytes) -> None:

@@ -40,6 +40,8 @@ class Network:
     engine      "fused", or "array" for the four equations in plain NumPy or CuPy
     seed        fixes the initial weights, the row order and the dropout masks; None draws one
     threads     the most CPU threads to use; None follows the process's affinity and OMP_NUM_THREADS
+
+    `attachments` is a dict of named `model_file.Contents` (JSON data and arrays) that is saved with the network.
     """
 
     def __init__(
@@ -57,9 +59,8 @@ class Network:
     ) -> None:
         blueprint = Blueprint.checked(layers, activation, cost, output, precision, seed)
         self._lock = threading.RLock()
-        self._start(
-            State(blueprint, [blueprint.initial_parameters()], 0, training.Progress(), None), device, engine, threads
-        )
+        state = State(blueprint, [blueprint.initial_parameters()], 0, training.Progress(), None, {})
+        self._start(state, device, engine, threads)
 
     def _start(self, state: State, device: str, engine: str, threads: int | None) -> None:
         """Take up `state` on a new engine. If that fails, nothing has changed."""
@@ -73,11 +74,13 @@ class Network:
         self._blueprint, self._progress, self._scaling = state.blueprint, replace(state.progress, pace=0), state.scaling
         self._engine, self._device, self._engine_name, self._threads = runner, device, engine, threads
         self._dtype, self._gpu = runner.architecture.dtype, device != "cpu"
+        self.attachments: dict[str, model_file.Contents] = state.attachments
 
     def _state(self) -> State:
         with self._lock:
             slots = [self._engine.read(slot) for slot in range(max(1, len(self._progress.optimizer)))]
-            return State(self._blueprint, slots, self._engine.steps, replace(self._progress), self._scaling)
+            progress = replace(self._progress)
+            return State(self._blueprint, slots, self._engine.steps, progress, self._scaling, self.attachments)
 
     # Training and inference
 

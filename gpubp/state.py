@@ -8,7 +8,7 @@ import numpy as np
 
 from gpubp.arguments import whole
 from gpubp.blueprint import Blueprint
-from gpubp.model_file import Contents
+from gpubp.model_file import Contents, nest, nested
 from gpubp.training import Progress
 from gpubp_kernels.backend import HostArray
 
@@ -19,6 +19,7 @@ class State(NamedTuple):
     steps: int
     progress: Progress
     scaling: HostArray | None
+    attachments: dict[str, Contents]
 
     def to_contents(self) -> Contents:
         progress = self.progress
@@ -29,7 +30,9 @@ class State(NamedTuple):
             "optimizer": {"kind": list(progress.optimizer), "start": progress.optimizer_start},
         }
         tensors = _name_tensors(self.blueprint, self.slots, progress.optimizer)
-        return Contents(description, tensors if self.scaling is None else tensors | {"scaling": self.scaling})
+        if self.scaling is not None:
+            tensors["scaling"] = self.scaling
+        return nest(Contents(description, tensors), "attachments", self.attachments)
 
     @staticmethod
     def from_contents(contents: Contents) -> State:
@@ -55,7 +58,7 @@ class State(NamedTuple):
             if tensor.shape != view.shape or tensor.dtype != view.dtype or not np.isfinite(tensor).all():
                 raise ValueError(f"{name} should be finite {view.dtype} of shape {view.shape}")
             view[...] = tensor
-        return State(blueprint, slots, steps, progress, wanted.get("scaling"))
+        return State(blueprint, slots, steps, progress, wanted.get("scaling"), nested(contents, "attachments"))
 
 
 def _name_tensors(blueprint: Blueprint, slots: list[HostArray], optimizer: tuple[str, ...]) -> dict[str, HostArray]:
