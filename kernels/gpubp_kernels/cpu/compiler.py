@@ -1,0 +1,124 @@
+"""Compile with Numba, once per machine.
+
+Each kernel is a C function of its own, which the step calls by address. So a new formula compiles one small
+kernel, and a new layer size nothing. Numba's own disk cache is not used: it does not see a change in another file
+or in a formula, and it trusts a damaged entry.
+"""
+
+import hashlib
+import inspect
+import pickle
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+from numba.misc.appdirs import AppDirs
+
+from gpubp_kernels.cpu.host import Target
+from gpubp_kernels.cpu.vector import LONG, Value, Writer
+from gpubp_kernels.symbolic.expr import Expr
+
+Kernel = Callable[..., Value | None]
+OPTIONS = {"_nrt": False, "error_model": "numpy"}  # compiled code neither allocates nor raises
+_loaded: dict[str, int] = {}
+_libraries: list[Any] = []  # machine code lives as long as its library
+
+
+def kernel(write: Kernel, target: Target, *settings: object) -> int:
+    """The address of `write(k, *settings, **arguments)` as a C function of a pointer to its arguments.
+
+    The arguments are its keyword-only parameters, in order. They and its result are 64-bit integers.
+    """
+
+    def source() -> Callable[[int], Any]:
+        @intrinsic  # type: ignore[untyped-decorator]
+        def body(typing_context: Any, arguments: Any) -> Any:
+            def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+                builder.function.attributes.add("noinline")  # or its C wrapper would get a second copy
+                return write_body(builder, values[0], write, target, settings)
+
+            return numba.int64(numba.int64), generate
+
+        return lambda arguments: body(arguments)
+
+    return compiled(write.__name__, _identify((write.__module__, target, *settings)), source)
+
+
+def write_body(builder: ir.IRBuilder, block: ir.Value, write: Kernel, target: Target, settings: Any) -> ir.Value:
+    k = Writer(builder, target)
+    arguments = {
+        name: k.read(Value(k, block) + 8 * i, LONG) for i, name in enumerate(inspect.getfullargspec(write).kwonlyargs)
+    }
+    result = write(k, *settings, **arguments)
+    return LONG(0) if result is None else result.raw
+
+
+def compiled(name: str, identity: str, source: Callable[[], Callable[[int], Any]]) -> int:
+    """The address of the Python function that `source()` gives, as a C function from int64 to int64."""
+    key = f"{name}_{hashlib.sha256((_toolchain() + identity).encode()).hexdigest()[:32]}"
+    with global_compiler_lock:
+        if key not in _loaded:
+            path = cache_directory() / key
+            library, symbol = _read(path) or _compile(path, source())
+            _libraries.append(library)
+            _loaded[key] = library.get_pointer_to_function(symbol)
+    return _loaded[key]
+
+
+def cache_directory() -> Path:
+    return Path(numba.config.CACHE_DIR or AppDirs(appname="numba", appauthor=False).user_cache_dir) / "gpubp"
+
+
+def _compile(path: Path, function: Callable[[int], Any]) -> tuple[Any, str]:
+    function.__qualname__ = path.name  # symbols from different processes meet in one namespace
+    result = numba.cfunc("int64(int64)", **OPTIONS)(function)
+    payload = pickle.dumps((result._library.serialize_using_object_code(), result.native_name))
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with suppress(OSError):  # with nowhere to write, the next process compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(_seal(path, payload) + payload)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return result._library, result.native_name
+
+
+def _read(path: Path) -> tuple[Any, str] | None:
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == _seal(path, entry[32:]):
+            state, symbol = pickle.loads(entry[32:])
+            return cpu_target.target_context.codegen().unserialize_library(state), symbol
+    return None
+
+
+def _seal(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+@cache
+def _toolchain() -> str:
+    """All that machine code depends on besides a kernel's settings."""
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "counters.py", folder.parent / "contract.py"]
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    return repr((digest, numba.__version__, sys.version_info[:2], cpu_target.target_context.codegen().magic_tuple()))
+
+
+def _identify(setting: object) -> str:
+    if isinstance(setting, Expr):
+        return setting.digest
+    if is_dataclass(setting):
+        return _identify(tuple(getattr(setting, field.name) for field in fields(setting) if field.name[0] != "_"))
+    return f"({','.join(map(_identify, setting))})" if isinstance(setting, tuple) else repr(setting)

@@ -1,0 +1,111 @@
+"""What becomes of a product's sums while they are still in L1: the activation, the Hadamard step, or the update.
+
+The sums are `rows` x `vectors`, contiguous, and stand at (`row`, `column`) of the whole product. All three kernels
+take the same arguments, so that one loop serves the three products.
+"""
+
+from gpubp_kernels import counters
+from gpubp_kernels.cpu.functions import on_vectors
+from gpubp_kernels.cpu.records import JOB, LAYER, PLAN, SLICE
+from gpubp_kernels.cpu.vector import DOUBLE, WORD, Record, Value, Variable, Writer
+from gpubp_kernels.formulas import BOOST, A, G, Rule, Unit, W, Z
+
+
+def records_of(share: Value) -> tuple[Record, Record, Record]:
+    """The slice at that address, its plan and its job."""
+    me = Record(SLICE, share)
+    plan = Record(PLAN, me.plan)
+    return me, plan, Record(JOB, plan.job)
+
+
+def word(value: Value) -> Value:
+    return value.to(WORD).broadcast()
+
+
+def activate(
+    k: Writer, unit: Unit, training: bool,
+    *, share: Value, layer: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
+) -> None:  # fmt: skip
+    """a = f(z), with dropout if `unit` has it. In training, f'(z) is saved too unless it follows from a."""
+    (me, _, job), this = records_of(share), Record(LAYER, layer)
+    corner, stride = me.activations + row * this.a_row + column * k.item, this.a_row
+    outputs = [(unit.value, corner + this.a)]
+    if training and unit.slope_from_value is None:
+        outputs.append((unit.slope, corner + this.saved))
+    known = {
+        counters.KEY: word(job.key),
+        counters.STEP: word(job.lifetime_step + me.step),
+        counters.LAYER: word(this.index),
+        counters.THRESHOLD: word(this.threshold),
+        BOOST: this.boost.to(k.real).broadcast(),
+    }
+    position = me.position + row
+    with k.loop(rows) as i:
+        known[counters.POSITION] = word(position + i)
+        (known[counters.ROW_KEY],) = on_vectors(k, [counters.DROPOUT_ROW_KEY], known)
+        with k.loop(vectors) as j:
+            known[Z] = k.load(sums + (i * vectors + j) * k.width)
+            known[counters.UNIT] = k.positions(column + j * k.lanes)
+            values = on_vectors(k, [formula for formula, _ in outputs], known)
+            for (_, address), value in zip(outputs, values, strict=True):
+                k.store(address + i * stride + j * k.width, value)
+
+
+def hadamard(
+    k: Writer, unit: Unit,
+    *, share: Value, layer: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
+) -> None:  # fmt: skip
+    """delta = (W^T delta) * f'(z). Lanes past the layer's width become 0, which keeps their weights at 0."""
+    me, this = Record(SLICE, share), Record(LAYER, layer)
+    corner, stride = me.activations + row * this.a_row + column * k.item, this.a_row
+    slope, saved = (A, this.saved) if unit.slope_from_value is None else (unit.slope_from_value, this.a)
+    boost, delta, n_out = this.boost.to(k.real).broadcast(), this.delta, word(this.n_out)
+    with k.loop(rows) as i, k.loop(vectors) as j:
+        place = corner + i * stride + j * k.width
+        (factor,) = on_vectors(k, [slope], {A: k.load(place + saved), BOOST: boost})
+        product = k.load(sums + (i * vectors + j) * k.width) * factor
+        k.store(place + delta, (k.positions(column + j * k.lanes) < n_out).where(product, 0))
+
+
+def update(
+    k: Writer, rule: Rule,
+    *, share: Value, layer: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
+) -> None:  # fmt: skip
+    """Add the penalty to a gradient, and step its weights and moments in place. Row `n_in` is the biases."""
+    (me, plan, job), this = records_of(share), Record(LAYER, layer)
+    weights = plan.parameters + this.weights + column * (this.n_in + 1) * k.item + row * vectors * k.width
+    slots = {symbol: weights + i * plan.slot for i, symbol in enumerate((W, *rule.moments))}
+    table = job.coefficients + me.step * job.coefficients_row
+    known = {symbol: k.read(table + 8 * i, DOUBLE).to(k.real).broadcast() for i, symbol in enumerate(rule.coefficients)}
+    penalty, factor = (row < this.n_in).where(me.penalty, 0), me.factor
+    squares, all_sound = Variable(k.full(0)), Variable(k.full(0) == 0)
+    for plain in k.either((penalty == 0) & (factor == 1)):
+        with k.loop(rows * vectors * k.width, k.width) as offset:
+            known |= {symbol: k.load(address + offset) for symbol, address in slots.items()}
+            known[G] = k.load(sums + offset)
+            if not plain:
+                known[G] = known[W].fma(penalty.to(k.real), known[G]) * factor.to(k.real)
+                squares.value = known[W].fma(known[W], squares.value)
+            sound, *values = on_vectors(k, [rule.sound, *rule.updates], known)
+            all_sound.value &= sound
+            for address, value in zip(slots.values(), values, strict=True):
+                k.store(address + offset, value)
+    with k.when(penalty != 0):
+        me.squares += squares.value.total()
+    me.unsound |= (~all_sound.value).pack()
+
+
+def combine(
+    k: Writer, *, share: Value, offset: Value, size: Value, parts: Value, penalised: Value, measure: Value
+) -> None:
+    """Add the other slices' gradients to the first one's, and if `measure`, the penalised result's square to `norm`."""
+    me, plan, _ = records_of(share)
+    gradient, weights, stride = plan.gradient + offset, plan.parameters + offset, plan.slot
+    with k.loop(parts - 1) as part, k.loop(size, k.width) as i:
+        k.store(gradient + i, k.load(gradient + i) + k.load(gradient + (part + 1) * stride + i))
+    with k.when(measure != 0):
+        penalty, norm = (penalised != 0).where(me.penalty, 0).to(k.real), Variable(k.full(0, DOUBLE))
+        with k.loop(size, k.width) as i:
+            g = k.load(weights + i).fma(penalty, k.load(gradient + i)).to(DOUBLE)
+            norm.value = g.fma(g, norm.value)
+        me.norm += norm.value.total()

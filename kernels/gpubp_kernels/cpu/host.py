@@ -1,0 +1,47 @@
+"""What this machine offers: its vector registers, and the threads that we may use."""
+
+import os
+import platform
+from functools import cache
+from typing import NamedTuple
+
+from numba.core.registry import cpu_target
+
+
+class Target(NamedTuple):
+    """An instruction set and an element type. Every kernel is written for any of them."""
+
+    vector_bytes: int
+    registers: int
+    item: int  # bytes in an element: 4 or 8
+    machine: str  # "x86", "arm" or "other": for the few instructions that LLVM has no portable name for
+
+    @property
+    def lanes(self) -> int:
+        return self.vector_bytes // self.item
+
+    @property
+    def tile_heights(self) -> tuple[int, ...]:
+        """The most rows in a dense register tile that is 1, 2, ... vectors wide.
+
+        The sums, one row of the right operand and one broadcast value must fit the registers, and more than 8 rows
+        would need more address registers than x86 has.
+        """
+        return (8, 8, 8, 6) if self.registers >= 32 else (8, 6, 4)
+
+
+@cache
+def target(item: int) -> Target:
+    machine = platform.machine().lower()
+    if machine in ("arm64", "aarch64"):
+        return Target(16, 32, item, "arm")
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")  # follows NUMBA_CPU_FEATURES
+    width, registers = (64, 32) if "+avx512dq" in features else (32, 16) if "+avx" in features else (16, 16)
+    return Target(width, registers, item, "x86" if machine in ("x86_64", "amd64") else "other")
+
+
+def available_threads() -> int:
+    """The cores that this process may run on, or fewer if OMP_NUM_THREADS says so, as it does in joblib's workers."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores

@@ -1,0 +1,76 @@
+"""What Numba lacks for the step: records and calls by address, atomics, and the processor's modes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from gpubp_kernels.cpu.compiler import OPTIONS
+from gpubp_kernels.cpu.records import JOB, LAYER, PLAN, SLICE, Job, Layer, Plan, Slice
+from gpubp_kernels.cpu.vector import DOUBLE, LONG, WORD
+
+F = TypeVar("F", bound=Callable[..., Any])
+INT = numba.int64
+
+
+def jit(function: F) -> F:
+    """Compile now, for the annotated types. Left to itself, Numba would compile again for each constant argument."""
+    types = {"int": INT, "bool": numba.boolean, "float": numba.float64, "Matrix": numba.types.UniTuple(INT, 3)}
+    types |= {name: numba.from_dtype(layout) for name, layout in _RECORDS.items()}
+    signature = tuple(types[kind] for name, kind in function.__annotations__.items() if name != "return")
+    return numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)  # type: ignore[no-any-return]
+
+
+def _primitive(result: Any, n_arguments: int, write: Callable[..., Any], last: Any = INT) -> Callable[..., Any]:
+    """A function of int64s, which `write(builder, *arguments)` turns into instructions."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        value = write(builder, *values)
+        return context.get_dummy_value() if result is numba.void else value
+
+    signature = result(*[INT] * (n_arguments - 1), last)
+    typers = {1: lambda context, a: (signature, generate), 2: lambda context, a, b: (signature, generate)}
+    return intrinsic(typers[n_arguments])  # type: ignore[no-any-return]
+
+
+def _at(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = LONG) -> ir.Value:
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+def _record_at(layout: np.dtype[Any]) -> Any:
+    bytes_ = ir.ArrayType(ir.IntType(8), layout.itemsize)
+    return _primitive(numba.from_dtype(layout), 1, lambda builder, address: _at(builder, address, bytes_))
+
+
+_RECORDS = {"Job": JOB, "Plan": PLAN, "Layer": LAYER, "Slice": SLICE}
+job_at: Callable[[int], Job] = _record_at(JOB)
+plan_at: Callable[[int], Plan] = _record_at(PLAN)
+layer_at: Callable[[int], Layer] = _record_at(LAYER)
+slice_at: Callable[[int], Slice] = _record_at(SLICE)
+read = _primitive(INT, 1, lambda b, address: b.load(_at(b, address)))
+read_word = _primitive(INT, 1, lambda b, address: b.sext(b.load(_at(b, address, WORD)), LONG))
+read_real = _primitive(numba.float64, 1, lambda b, address: b.load(_at(b, address, DOUBLE)))
+write = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b, address)))
+write_real = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b, address, DOUBLE)), numba.float64)
+acquire = _primitive(INT, 1, lambda b, address: b.load_atomic(_at(b, address), "acquire", 8))
+release = _primitive(numba.void, 2, lambda b, address, value: b.store_atomic(value, _at(b, address), "release", 8))
+raise_to = _primitive(INT, 2, lambda b, address, value: b.atomic_rmw("max", _at(b, address), value, "acq_rel"))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def call(typing_context: Any, kernel: Any, arguments: Any) -> Any:
+    """Call a kernel on a tuple of integers and records."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        block = cgutils.alloca_once(builder, LONG, max(1, len(arguments)), zfill=False)
+        for i, (value, kind) in enumerate(zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)):
+            is_record = isinstance(kind, numba.types.Record)
+            value = builder.ptrtoint(value, LONG) if is_record else context.cast(builder, value, kind, INT)
+            builder.store(value, builder.gep(block, [LONG(i)]))
+        return builder.call(_at(builder, values[0], ir.FunctionType(LONG, [LONG])), [builder.ptrtoint(block, LONG)])
+
+    return INT(INT, arguments), generate

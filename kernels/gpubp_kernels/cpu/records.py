@@ -1,0 +1,138 @@
+"""The records through which Python, the step and the kernels speak.
+
+Each class only declares a layout of 64-bit fields. Addresses, offsets and strides are in bytes; a kernel is the
+address of its code.
+"""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+PANEL_VECTORS = 8  # the widest panel: 8 sums keep two FMA units of latency 4 busy on a single row
+MASK_BITS = 64  # the terms of a sum that one mask of non-zeros covers, and so the depth of a panel in L1
+BLOCK_ROWS = 512  # the most rows that pass over a panel before the next is taken up
+
+SCAN, FORWARD, GRADIENT, TRAIN = range(4)  # how far a job goes
+
+
+class Job:
+    """One call. The fields that `contract.Data` and `contract.Steps` also have mean the same; an absent array is 0."""
+
+    task: int
+    gather: int  # kernels
+    head: int
+    update: int
+    x: int  # for sparse input, its values
+    x_row: int
+    n_rows: int
+    y: int
+    weight: int
+    y_scale: float
+    y_shift: float
+    scaling: int
+    outputs: int
+    indptr: int  # for sparse input
+    indices: int
+    index_bytes: int
+    batch: int
+    steps: int
+    factors: int
+    start: int
+    coefficients: int
+    coefficients_row: int
+    clip: float
+    key: int
+    epoch: int
+    order_mask: int  # 0 keeps the rows' own order
+    order_shift: int
+    lifetime_step: int
+    tallies: int  # (slices, steps) float64: each slice's part of each step's objective
+    alone: int  # whether one thread runs every slice
+    ticket: int  # phases are numbered over a workspace's life, from here
+    end_ticket: int  # the results begin here
+    stop: int  # no step from this one on may change anything
+    failed: int
+    total: float
+
+
+class Plan:
+    """What stays from call to call. `plan.Choice` explains `n_slices`, `team` and `chunk`."""
+
+    job: int
+    layers: int
+    n_layers: int
+    slices: int
+    n_slices: int
+    team: int
+    chunk: int
+    item: int
+    lanes: int
+    parameters: int  # slot 0
+    gradient: int  # the first slice's stored gradient, laid out as a slot
+    slot: int  # the stride from one slot, or one slice's gradient, to the next
+    order: int  # offsets in a slice's activations: the chunk's row numbers,
+    inputs: int  # a[0] or, for sparse input, the starts of its lists by row and then by column,
+    entries: int  # and those lists
+    zeros: int
+    ones: int
+    dense: int  # kernels
+    sparse: int
+    listed: int
+    count: int
+    transpose: int
+    combine: int
+    shuffle: int
+    output: int
+    set_mode: int
+    relax: int
+    sleep: int  # the operating system's yield
+
+
+class Layer:
+    """Weights lie in panels of `panel` columns. Each is (n_in + 1, its width), contiguous, with the biases last."""
+
+    index: int
+    n_in: int
+    n_out: int
+    panel: int
+    weights: int  # an offset in a slot
+    a_in: int  # offsets in a slice's activations. The last layer's `a` is its z.
+    a: int
+    saved: int  # f'(z), where it does not follow from a
+    delta: int
+    a_in_row: int
+    a_row: int  # the stride of `a`, `saved` and `delta`
+    activate: int  # kernels
+    hadamard: int
+    threshold: int  # dropout
+    boost: float
+
+
+class Slice:
+    """One share of each phase, and the memory that it works in. Any thread may run it."""
+
+    index: int
+    plan: int
+    activations: int  # shared in a team
+    sums: int  # (BLOCK_ROWS, a panel)
+    packed: int  # (MASK_BITS, a panel) of W^T
+    step: int
+    position: int  # of the chunk's first row in its batch
+    penalty: float
+    factor: float  # by which clipping multiplies the gradient
+    cost: float  # this step's sums
+    squares: float
+    norm: float
+    unsound: int
+
+
+def _layout(record: type, size: int = 0) -> np.dtype[Any]:
+    names, kinds = zip(*inspect.get_annotations(record).items(), strict=True)
+    formats = [np.float64 if kind is float else np.int64 for kind in kinds]
+    return np.dtype({"names": names, "formats": formats, "itemsize": size or 8 * len(names)}, align=True)
+
+
+JOB, PLAN, LAYER, SLICE = _layout(Job), _layout(Plan), _layout(Layer), _layout(Slice, 384)
+# Behind a slice, on a cache line of their own: the last phase of it that a thread has claimed, and the last one done.
+CLAIMED, DONE = 256, 264
