@@ -1,0 +1,1 @@
+"""Races against other libraries. docs/benchmarking.md says how to run them."""

@@ -1,0 +1,29 @@
+"""The contestants. Each library is imported only when one of its contestants is made."""
+
+from importlib import import_module
+from typing import Any
+
+from bench.peers.contestant import Contestant
+from bench.workloads import Problem
+
+# name: (module, class, settings). The first word of a name is its library.
+_CONTESTANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "gpubp": ("ours", "Gpubp", {}),
+    "gpubp array": ("ours", "Gpubp", {"engine": "array"}),
+    "jax": ("with_jax", "Jax", {}),
+    "jax transposed": ("with_jax", "Jax", {"transposed": True}),
+    "jax eigen": ("with_jax", "Jax", {"eigen": True}),
+    "torch eager": ("with_torch", "Torch", {}),
+    "torch compiled": ("with_torch", "Torch", {"compiled": True}),
+    "sklearn": ("with_sklearn", "Sklearn", {}),
+}
+
+
+def library(name: str) -> str:
+    return name.split()[0]
+
+
+def make(name: str, problem: Problem, device: str = "cpu") -> Contestant:
+    module, kind, settings = _CONTESTANTS[name]
+    contestant: Contestant = getattr(import_module(f"bench.peers.{module}"), kind)(problem, device, **settings)
+    return contestant

@@ -1,0 +1,1 @@
+"""Measuring speed: what `gpubp bench` and the races against other libraries share."""

@@ -1,0 +1,128 @@
+"""The one stopwatch. Contestants take turns, so that a machine whose speed drifts treats them all alike."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Run = Callable[[int], object]  # does so many units of work, and returns only when the device has finished them
+
+_QUIET_WINDOW = 0.012  # longer than a scheduler tick, which is how often other threads' CPU time is counted
+_LONGEST_SPIN = 0.5
+
+
+class Timing(NamedTuple):
+    """Seconds for one unit of work."""
+
+    median: float
+    low: float  # the first quartile of the turns
+    high: float  # the third
+    compile: float  # what the first call took beyond the median: compilation, graph capture and allocation
+    turns: int
+
+    @property
+    def spread(self) -> float:
+        """Half the range between the quartiles, as a share of the median."""
+        return (self.high - self.low) / 2 / self.median
+
+    def per(self, parts: float) -> "Timing":
+        """The timing of one of a unit's equal parts."""
+        return self._replace(median=self.median / parts, low=self.low / parts, high=self.high / parts)
+
+
+class Effort(NamedTuple):
+    """How long a race goes on."""
+
+    turns: int = 7
+    turn_seconds: float = 0.1  # a turn does as many units as fit in this time, and at least one
+    most_units: int = 1 << 20
+    patience: float = 4.0  # a contestant that has used this many seconds leaves, once it has had `least_turns`
+    least_turns: int = 3
+
+
+def repeated(call: Callable[[], object]) -> Run:
+    """A run whose unit is one `call`."""
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            call()
+
+    return run
+
+
+def settle() -> None:
+    """Wait until this process's threads are asleep. Thread pools spin after their work, and would slow the next."""
+    deadline = time.perf_counter() + _LONGEST_SPIN
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(_QUIET_WINDOW)
+        if time.process_time() - used < _QUIET_WINDOW / 10:
+            return
+
+
+def stopwatch(run: Run, count: int = 1) -> float:
+    """Seconds for `count` units, on a quiet process and with the garbage collector paused."""
+    settle()
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        began = time.perf_counter()
+        run(count)
+        return time.perf_counter() - began
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@dataclass
+class _Lane:
+    run: Run
+    first: float
+    count: int = 1
+    samples: list[float] = field(default_factory=list)
+
+    def take_turn(self, effort: Effort) -> None:
+        seconds = stopwatch(self.run, self.count)
+        while not self.samples and seconds < effort.turn_seconds / 2 and self.count < effort.most_units:
+            self.count = min(int(self.count * effort.turn_seconds / seconds), effort.most_units)
+            seconds = stopwatch(self.run, self.count)
+        self.samples.append(seconds / self.count)
+
+    def done(self, effort: Effort) -> bool:
+        return len(self.samples) >= effort.least_turns and sum(self.samples) * self.count > effort.patience
+
+    def timing(self) -> Timing:
+        samples = self.samples * 2 if len(self.samples) == 1 else self.samples
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        return Timing(median, low, high, max(0.0, self.first - median), len(self.samples))
+
+
+def race(
+    runs: Mapping[str, Run], effort: Effort, failed: Callable[[str, Exception], object] | None = None
+) -> dict[str, Timing]:
+    """Warm up every run, then time them in turns. With `failed`, one whose first call raises is left out."""
+    lanes = {}
+    for name, run in runs.items():
+        try:
+            lanes[name] = _Lane(run, stopwatch(run))
+        except Exception as error:
+            if failed is None:
+                raise
+            failed(name, error)
+    order = list(lanes.values())
+    for _ in range(effort.turns):
+        for lane in order:
+            if not lane.done(effort):
+                lane.take_turn(effort)
+        order = order[1:] + order[:1]
+    return {name: lane.timing() for name, lane in lanes.items()}
+
+
+def duration(seconds: float) -> str:
+    """Three digits and a unit."""
+    for unit, size in (("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s"
