@@ -6,23 +6,32 @@ from gpubp.costs import Cost
 from gpubp.errors import DeviceError, DivergenceError
 from gpubp.finite_differences import check_gradients
 from gpubp.history import History
+from gpubp.lbfgs import LBFGS
 from gpubp.network import Network, load
 from gpubp.optimizers import SGD, Adam, AdamW, RMSprop
 from gpubp.results import Evaluation, Gradients
+from gpubp.schedules import Cosine, OnPlateau, Step, Warmup
+from gpubp.stopping import EarlyStopping
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Activation",
     "Adam",
     "AdamW",
+    "Cosine",
     "Cost",
     "DeviceError",
     "DivergenceError",
+    "EarlyStopping",
     "Evaluation",
     "Gradients",
     "History",
     "Network",
+    "OnPlateau",
     "RMSprop",
+    "Step",
+    "Warmup",
     "check_gradients",
     "load",
     "ops",

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+import numpy as np
+
 
 def whole(name: str, value: object, least: int = 1) -> int:
     if type(value) is not int:
@@ -38,3 +40,9 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
     return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

@@ -1,4 +1,4 @@
-"""A network's cost and score on some rows, in chunks of bounded memory."""
+"""A network's cost and scores on some rows, in chunks of bounded memory."""
 
 from typing import Any
 
@@ -14,36 +14,51 @@ _CHUNK_OUTPUTS = 1 << 24
 
 
 def total_weight(data: Data) -> float:
-    """M: the number of rows, or the sum of their weights."""
+    """The number of rows, or the sum of their weights."""
     return float(data.x.shape[0] if data.weight is None else data.weight.sum(dtype=np.float64))
 
 
-def evaluate(engine: Engine, data: Data, cost: Cost) -> Evaluation:
-    """The cost here has no penalty."""
-    rows, n_out = data.x.shape[0], engine.architecture.sizes[-1]
-    classes = targets.class_indices(data, cost)
-    regression = classes is None and not targets.is_multilabel(data, cost)
-    total, tally, size = 0.0, np.zeros(()), max(1, _CHUNK_OUTPUTS // n_out)
-    for first in range(0, rows, size):
-        span = slice(first, first + size)
-        chunk = data if rows <= size else data.rows(span)
-        chunk_cost, a = engine.forward(chunk)
-        y = _beside(a, chunk.y if classes is None else classes[span])
-        if regression:
-            with np.errstate(all="ignore"):
-                scores = namespace(a).square(a - y, dtype=np.float64)
-        elif classes is None:
-            scores = ((a > targets.threshold(cost)) == (y > 0)).all(axis=1)
-        else:
-            scores = (a.argmax(axis=1) if n_out > 1 else a[:, 0] > targets.threshold(cost)) == y
-        total, tally = total + chunk_cost, tally + _weighted_sum(scores, chunk.weight)
-    m = total_weight(data)
-    if not regression:
-        return Evaluation(total / m, accuracy=float(tally / m))
-    y = data.y.astype(np.float64)
-    spread = _weighted_sum((y - _beside(y, _weighted_sum(y, data.weight) / m)) ** 2, data.weight)
-    with np.errstate(all="ignore"):  # as in scikit-learn, a constant target scores 1 if it is met and else 0
-        return Evaluation(total / m, r2=float(np.where(spread > 0, 1 - tally / spread, tally == 0).mean()))
+class Scorer:
+    """Scores an engine on `data`, as often as asked. What depends on the targets alone is worked out once."""
+
+    def __init__(self, data: Data, cost: Cost) -> None:
+        self._data, self._threshold, self._total = data, targets.threshold(cost), total_weight(data)
+        self._classes = targets.class_indices(data, cost)
+        self.metrics = ["cost"]
+        if self._classes is not None or targets.is_multilabel(data, cost):
+            self.metrics.append("accuracy")
+        # A regression's targets may happen to be 0 and 1, and then have both scores.
+        if data.y.ndim == 2 and (cost.targets in ("any", "count") or "accuracy" not in self.metrics):
+            self.metrics.append("r2")
+            y = data.y.astype(np.float64)
+            y -= y[:1].copy()  # so that a constant's spread is exactly 0
+            y -= _beside(y, _weighted_sum(y, data.weight) / self._total)
+            self._spread = _weighted_sum(y * y, data.weight)
+
+    @np.errstate(all="ignore")
+    def __call__(self, engine: Engine) -> Evaluation:
+        """The cost here has no penalty."""
+        data, size = self._data, max(1, _CHUNK_OUTPUTS // engine.architecture.sizes[-1])
+        rows, cost, right, error = data.x.shape[0], 0.0, 0.0, np.zeros(())
+        for first in range(0, rows, size):
+            span = slice(first, first + size)
+            chunk = data if rows <= size else data.rows(span)
+            chunk_cost, a = engine.forward(chunk)
+            cost += chunk_cost
+            if "accuracy" in self.metrics:
+                right += float(_weighted_sum(self._is_right(a, span), chunk.weight))
+            if "r2" in self.metrics:
+                squares = namespace(a).square(a - _beside(a, chunk.y), dtype=np.float64)
+                error = error + _weighted_sum(squares, chunk.weight)
+        accuracy, r2 = right / self._total if "accuracy" in self.metrics else None, None
+        if "r2" in self.metrics:  # as in scikit-learn, a constant target scores 1 if it is met and else 0
+            r2 = float(np.where(self._spread > 0, 1 - error / self._spread, error == 0).mean())
+        return Evaluation(cost / self._total, accuracy, r2)
+
+    def _is_right(self, a: Array, span: slice) -> Array:
+        if self._classes is None:
+            return ((a > self._threshold) == (_beside(a, self._data.y[span]) > 0)).all(axis=1)
+        return (a.argmax(axis=1) if a.shape[1] > 1 else a[:, 0] > self._threshold) == _beside(a, self._classes[span])
 
 
 def _weighted_sum(values: Array, weight: Array | None) -> Any:

@@ -1,11 +1,61 @@
 """The record of one call to `fit`."""
 
+from __future__ import annotations
+
+import os
 from dataclasses import dataclass, field
+from typing import Any
+
+from gpubp.extras import require
+
+COLUMNS = ("cost", "validation_cost", "validation_accuracy", "validation_r2", "lr")
 
 
 @dataclass
 class History:
-    """One value per epoch."""
+    """Each list has one value per epoch, or is empty if it does not apply."""
 
     cost: list[float] = field(default_factory=list)  # each row's cost before its step, plus the penalty then
     validation_cost: list[float] = field(default_factory=list)  # after the epoch, with no penalty
+    validation_accuracy: list[float] = field(default_factory=list)
+    validation_r2: list[float] = field(default_factory=list)
+    lr: list[float] = field(default_factory=list)  # the rate of the epoch's last step
+    best_epoch: int | None = None  # with early stopping, the epoch whose weights were kept, counted from 1
+    # Why the run ended before its epochs ran out: "patience" or "callback"; for L-BFGS also "converged",
+    # "evaluations" or "stalled".
+    stopped: str | None = None
+
+    def to_dict(self) -> dict[str, list[float]]:
+        """The lists that apply, by name."""
+        return {name: list(values) for name in COLUMNS if (values := getattr(self, name))}
+
+    def to_frame(self) -> Any:
+        """A pandas data frame, indexed by the epoch from 1."""
+        pandas = require("pandas", "History.to_frame")
+        return pandas.DataFrame(self.to_dict(), pandas.RangeIndex(1, len(self.cost) + 1, name="epoch"))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the costs and any validation score, and return the matplotlib figure.
+
+        With a `path` the figure is saved there, and needs no display. Without, it belongs to pyplot.
+        """
+        module = require("matplotlib.figure" if path else "matplotlib.pyplot", "History.plot")
+        columns = self.to_dict()
+        scores = [name for name in ("validation_accuracy", "validation_r2") if name in columns]
+        costs: list[str] = [name for name in ("cost", "validation_cost") if name in columns]
+        panels: list[list[str]] = [costs, *([name] for name in scores)]
+        figure = (module.Figure if path else module.figure)(figsize=(5 * len(panels), 3.6), layout="constrained")
+        for axes, names in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+            for name in names:
+                marker = "." if len(self.cost) <= 50 else ""
+                axes.plot(range(1, len(self.cost) + 1), columns[name], marker=marker, label=name.replace("_", " "))
+            if self.best_epoch:
+                axes.axvline(self.best_epoch, color="grey", linestyle=":", label="weights kept")
+            axes.set_xlabel("epoch")
+            axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.grid(alpha=0.3)
+            if names:
+                axes.legend()
+        if path:
+            figure.savefig(path, dpi=150)
+        return figure

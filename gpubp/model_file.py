@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +64,9 @@ def _storable(name: str, tensor: HostArray) -> HostArray:
 
 def write_atomically(path: str | os.PathLike[str], payload: bytes) -> None:
     """Leave either the old file or the whole new one at `path`, whatever happens meanwhile."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device is written to, never replaced
+        Path(path).write_bytes(payload)
+        return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".gpubp-{uuid.uuid4().hex}.tmp")
     try:
@@ -76,7 +80,8 @@ def write_atomically(path: str | os.PathLike[str], payload: bytes) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
@@ -93,7 +98,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
                     "upgrade gpubp"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or is not a gpubp model: {error}") from None
     description = metadata.get("description", "")
     if metadata.get("sha256") != _checksum(description, tensors):

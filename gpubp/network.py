@@ -4,31 +4,40 @@ from __future__ import annotations
 
 import math
 import os
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpubp import devices, evaluation, inputs, model_file, targets, training
+from gpubp import checkpoints, inputs, model_file, targets, weighting
 from gpubp.activations import Activation
-from gpubp.arguments import non_negative, one_of, positive, whole
+from gpubp.arguments import flag, non_negative, positive, whole
 from gpubp.blueprint import Blueprint
 from gpubp.costs import Cost
 from gpubp.errors import DivergenceError
+from gpubp.evaluation import Scorer, total_weight
 from gpubp.history import History
+from gpubp.lbfgs import LBFGS
+from gpubp.model import Model
 from gpubp.optimizers import Adam, Optimizer
 from gpubp.results import Evaluation, Gradients
+from gpubp.run import Callback, Run
+from gpubp.scaling import scale_sparse, standardizing
+from gpubp.schedules import Schedule, as_schedule
 from gpubp.state import State
+from gpubp.stopping import EarlyStopping
+from gpubp.training import Progress, Recipe
 from gpubp_kernels.array_engine import trace_rows
-from gpubp_kernels.backend import Array, HostArray, namespace
+from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace
 from gpubp_kernels.contract import Data, NonFiniteInputError
 
 _DEFAULT_OPTIMIZER = Adam()
+_DEFAULT_EPOCHS = 10
+_FLOAT64 = np.dtype(np.float64)
 
 
-class Network:
+class Network(Model):
     """A feed-forward network.
 
     layers      the widths, from the input to the output
@@ -58,108 +67,134 @@ class Network:
         threads: int | None = None,
     ) -> None:
         blueprint = Blueprint.checked(layers, activation, cost, output, precision, seed)
-        self._lock = threading.RLock()
-        state = State(blueprint, [blueprint.initial_parameters()], 0, training.Progress(), None, {})
-        self._start(state, device, engine, threads)
-
-    def _start(self, state: State, device: str, engine: str, threads: int | None) -> None:
-        """Take up `state` on a new engine. If that fails, nothing has changed."""
-        threads = None if threads is None else whole("threads", threads)
-        engine, device = one_of("engine", engine, devices.ENGINES), devices.resolve(device)
-        runner = devices.make_engine(state.blueprint.architecture, device, engine, threads)
-        runner.reset_moments(len(state.slots) - 1)
-        for slot, flat in enumerate(state.slots):
-            runner.write(slot, flat)
-        runner.steps = state.steps
-        self._blueprint, self._progress, self._scaling = state.blueprint, replace(state.progress, pace=0), state.scaling
-        self._engine, self._device, self._engine_name, self._threads = runner, device, engine, threads
-        self._dtype, self._gpu = runner.architecture.dtype, device != "cpu"
-        self.attachments: dict[str, model_file.Contents] = state.attachments
-
-    def _state(self) -> State:
-        with self._lock:
-            slots = [self._engine.read(slot) for slot in range(max(1, len(self._progress.optimizer)))]
-            progress = replace(self._progress)
-            return State(self._blueprint, slots, self._engine.steps, progress, self._scaling, self.attachments)
-
-    # Training and inference
+        state = State(blueprint, [blueprint.initial_parameters()], 0, Progress(), None, {})
+        super().__init__(state, device, engine, threads)
 
     def fit(
         self,
         X: Any,
         y: Any,
-        epochs: int = 10,
+        epochs: int | None = None,
         batch_size: int | None = 128,
-        optimizer: Optimizer = _DEFAULT_OPTIMIZER,
+        optimizer: Optimizer | LBFGS = _DEFAULT_OPTIMIZER,
         l2: float = 0.0,
         shuffle: bool = True,
         sample_weight: Any = None,
-        validation: tuple[Any, Any] | None = None,
+        validation: Sequence[Any] | None = None,
         *,
-        total_rows: float | None = None,
         dropout: float | Sequence[float] = 0.0,
         clip_norm: float | None = None,
+        class_weight: Any = None,
+        label_smoothing: float = 0.0,
+        schedule: Schedule | Callable[[int], float] | None = None,
+        early_stopping: EarlyStopping | None = None,
+        callbacks: Callback | Iterable[Callback] | None = None,
+        progress: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
+        total_rows: float | None = None,
+        mean_weight: float | None = None,
+        per_batch: bool = False,
     ) -> History:
-        """Train for `epochs` more epochs. `batch_size=None` is the full batch.
+        """Train for `epochs` more epochs: by default 10, or as many as a resumed run planned.
 
-        The penalty is `l2 / (2 M)` times the sum of squared weights, where M is the number of rows or the sum of
-        `sample_weight`. If X is only part of the training set, `total_rows` gives M.
+        batch_size        None is the full batch
+        l2                adds l2 / (2 M) times the squared weights, M being the number of rows or their total weight
+        validation        (X, y) or (X, y, sample_weight), scored after each epoch
+        dropout           a rate for all hidden layers, or a list with one for each
+        clip_norm         the largest norm of a step's whole gradient
+        class_weight      "balanced", a dict by class index, or one weight for each class; multiplies `sample_weight`
+        label_smoothing   the share of each training target that is spread evenly
+        schedule          a factor on the optimizer's `lr`: Cosine, Step, Warmup, OnPlateau or a function of the step
+        callbacks         functions of (network, history), called after each epoch; one that returns True ends the run
+        progress          draws a bar on standard error
+        checkpoint        a model file that is kept up to date with the run, and written when it ends
+        checkpoint_every  epochs between writes; None writes after each, unless that would take over 5% of the time
+        resume            takes the network's state and the run's from `checkpoint`, if that exists, and carries on
+        total_rows        M, if X is only part of the training set
+        mean_weight       the whole training set's mean row weight, likewise
+        per_batch         divides `l2` and `sample_weight` by each batch's own size or weight, as scikit-learn does
         """
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be one such as gpubp.Adam(lr=1e-3), not {optimizer!r}")
-        epochs, l2 = whole("epochs", epochs, 0), non_negative("l2", l2)
-        n_hidden = len(self.layers) - 2
-        rates = dropout if isinstance(dropout, Iterable) else [dropout] * n_hidden if dropout else ()
-        rates = tuple(non_negative("dropout", rate, below=1) for rate in rates)
-        if len(rates) not in (0, n_hidden):
-            raise ValueError(f"there are {n_hidden} hidden layers, but {len(rates)} dropout rates")
+        if Optimizer not in type(optimizer).__mro__:  # isinstance takes five times as long, on an abstract class
+            _check_lbfgs(optimizer, dropout=dropout, clip_norm=clip_norm, schedule=schedule)
+        l2 = non_negative("l2", l2)
+        batch = inputs.MAX_ROWS if batch_size is None else whole("batch_size", batch_size)
+        if shuffle is not True or per_batch is not False:
+            shuffle, per_batch = flag("shuffle", shuffle), flag("per_batch", per_batch)
+        rates = () if type(dropout) is float and not dropout else self._dropout_rates(dropout)
+        clip = 0.0 if clip_norm is None else positive("clip_norm", clip_norm)
         with self._lock:
-            data = self._place(self._data(X, y, sample_weight))
+            earlier, scaling, planned = None, self._scaling, _DEFAULT_EPOCHS
+            if resume and (earlier := self._read_checkpoint(checkpoint)):
+                scaling, planned = earlier.state.scaling, earlier.epochs
+            epochs = planned if epochs is None else whole("epochs", epochs, 0)
+
+            given = self._data(X, y, scaling)
+            weight = shares = None if sample_weight is None else weighting.sample_weights(sample_weight, len(given.y))
+            if class_weight is not None:
+                weight = weighting.with_class_weights(weight, class_weight, given, self.cost, self.layers[-1])
+            if label_smoothing:
+                amount = non_negative("label_smoothing", label_smoothing, below=1)
+                given = targets.smoothed(given, amount, self.cost, self.layers[-1])
+            if weight is not None and not weight.all():  # rows of weight 0 are checked, then dropped
+                self._place(given)
+                if not len(kept := np.flatnonzero(weight)) and total_rows is not None:
+                    return History()
+                given, weight, shares = given.rows(kept), weight[kept], None if shares is None else shares[kept]
+            rows = len(given.y)
+            given, m = (given, rows) if weight is None else weighting.attach(given, weight, self._dtype)
+
+            run = Run(self, self._place(given), epochs)
             if validation is not None:
-                X_val, y_val = validation
-                held_out = self._place(self._data(X_val, y_val, None, "validation "), "validation X")
-            if data.weight is not None and not data.weight.all():
-                data = self._place(data.rows(namespace(data.weight).flatnonzero(data.weight)))
-            rows, m = data.x.shape[0], evaluation.total_weight(data)
-            recipe = training.Recipe(
-                optimizer,
-                rows if batch_size is None else min(whole("batch_size", batch_size), rows),
-                bool(shuffle),
-                self._blueprint.key,
-                m / rows,
-                l2 / (m if total_rows is None else positive("total_rows", total_rows)),
-                rates,
-                0.0 if clip_norm is None else positive("clip_norm", clip_norm),
-            )
-            training.adopt(self._engine, self._progress, optimizer)
-            history = History()
-            for _ in range(epochs):
-                history.cost.append(training.run_epoch(self._engine, self._progress, data, recipe))
-                if validation is not None:
-                    history.validation_cost.append(evaluation.evaluate(self._engine, held_out, self.cost).cost)
-            return history
+                run.with_validation(self._held_out(validation, scaling))
+            if early_stopping is not None:
+                run.with_early_stopping(early_stopping)
+            if schedule is not None:
+                run.with_schedule(as_schedule(schedule))
+            if callbacks is not None:
+                run.with_callbacks(callbacks)
+            if progress:
+                run.with_progress_bar()
+            if checkpoint is not None:
+                run.with_checkpoints(checkpoints.Writer(checkpoint, checkpoint_every))
+
+            penalty = l2 / (m if total_rows is None else positive("total_rows", total_rows))
+            shares = shares if per_batch else None
+            if mean_weight is None:
+                mean_weight = m / (rows if shares is None else float(shares.sum()))
+            else:
+                mean_weight = positive("mean_weight", mean_weight)
+            if earlier:
+                run.resume(earlier)
+            if type(optimizer) is LBFGS:
+                return run.minimise(optimizer, penalty)
+            boost, penalty = m / rows / mean_weight, l2 / mean_weight if per_batch else penalty
+            batch, key = batch if batch < rows else rows, self._blueprint.key
+            return run.descend(Recipe(optimizer, batch, shuffle, key, boost, penalty, per_batch, shares, rates, clip))  # type: ignore[arg-type]
 
     def predict(self, X: Any) -> Array:
         """a[L], of shape (rows, n_out)."""
         with self._lock:
-            data = Data(self._features(X), None, None, 1.0, 0.0, self._scaling)
-            if not data.x.shape[0]:
-                return namespace(data.x).empty((0, self.layers[-1]), self._dtype)
+            x, scaling = self._features(X, self._scaling, "X")
+            if not x.shape[0]:
+                return namespace(x).empty((0, self.layers[-1]), self._dtype)
+            data = Data(x, None, None, 1.0, 0.0, scaling)
             try:
                 return self._engine.forward(data)[1]
             except NonFiniteInputError:
                 inputs.refuse_non_finite(data, self._dtype)
 
     def evaluate(self, X: Any, y: Any, l2: float = 0.0, sample_weight: Any = None) -> Evaluation:
-        """The cost, with the accuracy if the targets are classes and R^2 if they are not."""
+        """The cost, with the accuracy if the targets are classes and R^2 for regression."""
         l2 = non_negative("l2", l2)
         with self._lock:
-            data = self._data(X, y, sample_weight)
+            data, m = self._weighted(self._data(X, y, self._scaling), sample_weight)
             try:
-                result = evaluation.evaluate(self._engine, data, self.cost)
+                result = Scorer(data, self.cost)(self._engine)
             except NonFiniteInputError:
                 inputs.refuse_non_finite(data, self._dtype)
-            return replace(result, cost=self._penalised(result.cost, l2 / evaluation.total_weight(data)))
+            return Evaluation(self._penalised(result.cost, l2 / m), result.accuracy, result.r2)
 
     def gradients(
         self,
@@ -174,11 +209,11 @@ class Network:
         """The cost and its gradient. `per_row` adds the activations, and each row's own deltas and dC_x/dx."""
         l2 = non_negative("l2", l2)
         with self._lock:
-            data = self._data(X, y, sample_weight)
-            m = evaluation.total_weight(data)
+            X = X.toarray() if per_row and is_sparse(X) else X  # as dense as dC_x/dx will be
+            data, m = self._weighted(self._data(X, y, self._scaling), sample_weight)
             penalty = l2 / (m if total_rows is None else positive("total_rows", total_rows))
             try:
-                cost, flat = self._engine.gradient(data, 1 / m)
+                cost, flat = self._engine.gradient(data, 1 / total_weight(data))
             except NonFiniteInputError:
                 inputs.refuse_non_finite(data, self._dtype)
             architecture = self._engine.architecture
@@ -189,25 +224,75 @@ class Network:
             rows = trace_rows(architecture, self._engine.read(0), data) if per_row else ()
             return Gradients(self._penalised(cost, penalty), weights, biases, *rows)
 
-    def _features(self, X: Any, name: str = "X") -> Array:
-        return inputs.features(X, self._blueprint.layers[0], self._dtype, self._gpu, name)
+    def standardize(self, X: Any, sample_weight: Any = None) -> None:
+        """Set `scaling` so that the columns of X reach the first layer at a size of about 1.
 
-    def _data(self, X: Any, y: Any, sample_weight: Any, role: str = "") -> Data:
-        x, blueprint = self._features(X, role + "X"), self._blueprint
+        Columns that are mostly zero are not centred, so sparse input stays sparse.
+        """
+        x = inputs.features(X, self.layers[0], _FLOAT64, self._gpu)
+        weight = None if sample_weight is None else weighting.sample_weights(sample_weight, x.shape[0])
+        if not x.shape[0] or (weight is not None and not weight.any()):
+            raise ValueError("X has no rows to take statistics from")
+        scaling = standardizing(x, weight)
+        for column in np.flatnonzero(~np.isfinite(scaling).all(axis=0))[:1]:
+            raise ValueError(f"column {column} of X has NaN, infinity or values too large to square")
+        self.scaling = scaling
+
+    # Users' arguments, checked
+
+    def _features(self, X: Any, scaling: HostArray | None, name: str) -> tuple[Array, HostArray | None]:
+        """`Data.x` and `Data.scaling`. Engines scale dense rows as they read them; sparse ones are scaled here."""
+        if scaling is not None and type(X) is not np.ndarray and is_sparse(X):
+            x = inputs.features(X, self._blueprint.layers[0], _FLOAT64, self._gpu, name)
+            return scale_sparse(x, scaling, self._dtype), None
+        return inputs.features(X, self._blueprint.layers[0], self._dtype, self._gpu, name), scaling
+
+    def _data(self, X: Any, y: Any, scaling: HostArray | None, x_name: str = "X", y_name: str = "y") -> Data:
+        (x, scaling), blueprint = self._features(X, scaling, x_name), self._blueprint
         if not x.shape[0]:
-            raise ValueError(f"{role}X has no rows")
-        data = targets.with_targets(x, y, blueprint.cost, blueprint.layers[-1], self._dtype, self._gpu, role + "y")
-        if sample_weight is not None:
-            data = data._replace(weight=inputs.row_weights(sample_weight, x.shape[0], self._dtype))
-            if not data.weight.any():
-                raise ValueError("sample_weight is zero in every row")
-        return data if self._scaling is None else data._replace(scaling=self._scaling)
+            raise ValueError(f"{x_name} has no rows")
+        return targets.with_targets(x, scaling, y, blueprint.cost, blueprint.layers[-1], self._dtype, self._gpu, y_name)
+
+    def _weighted(self, data: Data, sample_weight: Any) -> tuple[Data, float]:
+        """`data` with its weights, and M."""
+        if sample_weight is None:
+            return data, len(data.y)
+        return weighting.attach(data, weighting.sample_weights(sample_weight, len(data.y)), self._dtype)
+
+    def _held_out(self, validation: Sequence[Any], scaling: HostArray | None) -> Data:
+        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+            raise TypeError("validation must be (X_val, y_val) or (X_val, y_val, sample_weight)")
+        X, y, sample_weight = (*validation, None)[:3]
+        data = self._data(X, y, scaling, "validation X", "validation y")
+        return self._place(self._weighted(data, sample_weight)[0], "validation X")
 
     def _place(self, data: Data, name: str = "X") -> Data:
         try:
             return self._engine.place(data)
         except NonFiniteInputError:
             inputs.refuse_non_finite(data, self._dtype, name)
+
+    def _dropout_rates(self, dropout: float | Sequence[float]) -> tuple[float, ...]:
+        n_hidden = len(self._blueprint.activations)
+        if type(dropout) is not float and isinstance(dropout, Iterable):
+            rates = tuple(non_negative("dropout", rate, below=1) for rate in dropout)
+        else:
+            rates = (non_negative("dropout", dropout, below=1),) * n_hidden
+        if len(rates) != n_hidden:
+            raise ValueError(f"there are {n_hidden} hidden layers, but {len(rates)} dropout rates")
+        return rates if any(rates) else ()
+
+    def _read_checkpoint(self, path: str | os.PathLike[str] | None) -> checkpoints.Checkpoint | None:
+        if path is None:
+            raise ValueError("resume=True needs checkpoint=, the file to resume from")
+        if not os.path.exists(path):
+            return None
+        earlier = checkpoints.read(path)
+        theirs, ours = replace(earlier.state.blueprint, seed=self.seed).describe(), self._blueprint.describe()
+        for name in ours:
+            if theirs[name] != ours[name]:
+                raise ValueError(f"{path} is of another network, with {name} {theirs[name]}, not {ours[name]}")
+        return earlier
 
     def _penalised(self, cost: float, penalty: float) -> float:
         if penalty:
@@ -219,127 +304,17 @@ class Network:
             )
         return cost
 
-    # Parameters
 
-    @property
-    def weights(self) -> list[HostArray]:
-        """Read-only copies, each (n_out, n_in)."""
-        return self._parameters()[0]
-
-    @property
-    def biases(self) -> list[HostArray]:
-        """Read-only copies, each (n_out,)."""
-        return self._parameters()[1]
-
-    def _parameters(self) -> tuple[list[HostArray], list[HostArray]]:
-        with self._lock:
-            flat = self._engine.read(0)
-        flat.flags.writeable = False
-        return self._engine.architecture.split(flat)
-
-    def set_parameters(self, weights: Sequence[Any], biases: Sequence[Any]) -> None:
-        """Replace the weights and biases. The optimizer's state stays."""
-        architecture = self._engine.architecture
-        flat = np.empty(architecture.n_parameters, self._dtype)
-        for kind, views, values in zip(("weights", "biases"), architecture.split(flat), (weights, biases), strict=True):
-            if len(values) != len(views):
-                raise ValueError(f"{kind} must be a list of {len(views)} arrays, one for each layer, not {len(values)}")
-            for layer, (view, value) in enumerate(zip(views, values, strict=True)):
-                array = inputs.as_array(name := f"{kind}[{layer}]", value)
-                if array.shape != view.shape:
-                    raise ValueError(f"{name} must have shape {view.shape}, not {array.shape}")
-                view[...] = inputs.finite_as(name, array, self._dtype)
-        with self._lock:
-            self._engine.write(0, flat)
-
-    @property
-    def scaling(self) -> HostArray | None:
-        """The stored input stage, as rows (centre, factor): the first layer sees `(x - centre) * factor`."""
-        return self._scaling
-
-    @scaling.setter
-    def scaling(self, value: Any) -> None:
-        if value is not None:
-            value = inputs.finite_as("scaling", inputs.as_array("scaling", value), np.dtype(np.float64)).copy()
-            if value.shape != (2, self.layers[0]):
-                raise ValueError(f"scaling must have shape (2, {self.layers[0]}), not {value.shape}")
-            value.flags.writeable = False
-        self._scaling = value
-
-    # What the network is
-
-    @property
-    def layers(self) -> tuple[int, ...]:
-        return self._blueprint.layers
-
-    @property
-    def activations(self) -> tuple[Activation, ...]:
-        return self._blueprint.activations
-
-    @property
-    def output(self) -> Activation:
-        return self._blueprint.output
-
-    @property
-    def cost(self) -> Cost:
-        return self._blueprint.cost
-
-    @property
-    def device(self) -> str:
-        """ "cpu" or "cuda:N"."""
-        return self._device
-
-    @property
-    def precision(self) -> str:
-        """The precision really in use on this device."""
-        return self._engine.precision
-
-    @property
-    def engine(self) -> str:
-        return self._engine_name
-
-    def __repr__(self) -> str:
-        hidden = list(self.activations)
-        activation = hidden[0] if len(set(hidden)) == 1 else hidden
-        return (
-            f"Network({list(self.layers)}, activation={activation!r}, cost={self.cost!r}, output={self.output!r}, "
-            f"device={self.device!r}, precision={self.precision!r}, engine={self.engine!r})"
-        )
-
-    # Moving and saving
-
-    def to(self, device: str) -> Network:
-        """Move the network and its optimizer state to `device`, and return it."""
-        with self._lock:
-            if devices.resolve(device) != self._device:
-                self._start(self._state(), device, self._engine_name, self._threads)
-        return self
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the network with its optimizer and random state. A file already at `path` is replaced atomically."""
-        model_file.write(path, self._state().to_contents())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        device = "auto" if self._gpu else "cpu"  # so that it opens where there is no GPU
-        return _revive, (self._state().to_contents(), device, self._engine_name, self._threads)
-
-
-def _revive(
-    contents: model_file.Contents, device: str, engine: str, threads: int | None, source: object = "the model"
-) -> Network:
-    try:
-        state = State.from_contents(contents)
-    except (ValueError, TypeError, LookupError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{source} is damaged: {problem}") from None
-    net = Network.__new__(Network)
-    net._lock = threading.RLock()
-    net._start(state, device, engine, threads)
-    return net
+def _check_lbfgs(optimizer: object, **for_steps: Any) -> None:
+    if type(optimizer) is not LBFGS:
+        raise TypeError(f"optimizer must be one such as gpubp.Adam(lr=1e-3), not {optimizer!r}")
+    for name, value in for_steps.items():
+        if np.any(value):
+            raise ValueError(f"L-BFGS finds its own steps along exact gradients, so it cannot use {name}")
 
 
 def load(
     path: str | os.PathLike[str], device: str = "auto", *, engine: str = "fused", threads: int | None = None
 ) -> Network:
-    """Open a model that `Network.save` wrote, on any device."""
-    return _revive(model_file.read(path), device, engine, threads, path)
+    """Open a model file or a checkpoint, on any device."""
+    return Network._from_contents(model_file.read(path), path, device, engine, threads)

@@ -5,14 +5,15 @@ To add one, subclass Optimizer here. Every engine runs its `step`.
 
 from __future__ import annotations
 
-import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from typing import Any
 
 from gpubp import ops
-from gpubp.arguments import non_negative, positive
+from gpubp.arguments import flag, non_negative, positive
 from gpubp_kernels import formulas
 from gpubp_kernels.symbolic.expr import Expr
 
@@ -22,10 +23,9 @@ class Optimizer(ABC):
     lr: float = 1e-3
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            if setting.type == "float":
-                value = non_negative(setting.name, getattr(self, setting.name), **setting.metadata)
-                object.__setattr__(self, setting.name, value)
+        settings = vars(self)
+        for name, below in _number_settings(type(self)):
+            settings[name] = non_negative(name, settings[name], below)
 
     @property
     @abstractmethod
@@ -43,16 +43,24 @@ class Optimizer(ABC):
 
     @cached_property
     def rule(self) -> formulas.Rule:
-        any_rate = copy.copy(self)
-        object.__setattr__(any_rate, "lr", 0.0)
-        return _trace(any_rate)
+        return _trace(type(self), *(getattr(self, name) for name in self.__dataclass_fields__ if name != "lr"))
 
     def __getstate__(self) -> dict[str, object]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}
 
 
+@cache
+def _number_settings(kind: Any) -> list[tuple[str, float]]:
+    """The name and the upper limit of each setting that is a float."""
+    numbers = [setting for setting in fields(kind) if setting.type in ("float", float)]
+    return [(setting.name, setting.metadata.get("below", math.inf)) for setting in numbers]
+
+
 @lru_cache(maxsize=64)
-def _trace(optimizer: Optimizer) -> formulas.Rule:
+def _trace(kind: Any, *settings: object) -> formulas.Rule:
+    """One rule serves every rate."""
+    names = [setting.name for setting in fields(kind) if setting.name != "lr"]
+    optimizer = kind(**dict(zip(names, settings, strict=True)))
     return formulas.rule(optimizer.step, len(optimizer.moments))
 
 
@@ -63,7 +71,7 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.nesterov and not self.momentum:
+        if flag("nesterov", self.nesterov) and not self.momentum:
             raise ValueError("nesterov=True needs a momentum above 0")
 
     @property
@@ -85,8 +93,11 @@ class Adam(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         positive("eps", self.eps)
-        beta1, beta2 = (non_negative("betas", beta, below=1) for beta in self.betas)
-        object.__setattr__(self, "betas", (beta1, beta2))
+        try:
+            beta1, beta2 = self.betas
+        except (TypeError, ValueError):
+            raise TypeError(f"betas must be a pair such as (0.9, 0.999), not {self.betas!r}") from None
+        vars(self)["betas"] = non_negative("betas", beta1, 1), non_negative("betas", beta2, 1)
 
     @property
     def moments(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from gpubp_kernels.backend import Array
 class Evaluation:
     cost: float
     accuracy: float | None = None  # when the targets are classes; with several labels per row, all must be right
-    r2: float | None = None  # when they are not: the coefficient of determination, averaged over the outputs
+    r2: float | None = None  # for regression: the coefficient of determination, averaged over the outputs
 
 
 @dataclass(frozen=True)

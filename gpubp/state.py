@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +11,11 @@ import numpy as np
 from gpubp.arguments import whole
 from gpubp.blueprint import Blueprint
 from gpubp.model_file import Contents, nest, nested
+from gpubp.schedules import Plateau
 from gpubp.training import Progress
 from gpubp_kernels.backend import HostArray
+
+MAX_MOMENTS = 16
 
 
 class State(NamedTuple):
@@ -21,6 +26,9 @@ class State(NamedTuple):
     scaling: HostArray | None
     attachments: dict[str, Contents]
 
+    def with_parameters(self, flat: HostArray) -> State:
+        return self._replace(slots=[flat, *self.slots[1:]])
+
     def to_contents(self) -> Contents:
         progress = self.progress
         description = {
@@ -28,6 +36,7 @@ class State(NamedTuple):
             "epochs": progress.epochs,
             "steps": self.steps,
             "optimizer": {"kind": list(progress.optimizer), "start": progress.optimizer_start},
+            "plateau": progress.plateau and progress.plateau._asdict(),
         }
         tensors = _name_tensors(self.blueprint, self.slots, progress.optimizer)
         if self.scaling is not None:
@@ -36,14 +45,17 @@ class State(NamedTuple):
 
     @staticmethod
     def from_contents(contents: Contents) -> State:
-        """Raises ValueError, TypeError or LookupError for contents that `to_contents` could not have given."""
+        """Call this under `blaming`: it raises for contents that `to_contents` could not have given."""
         description, tensors = contents
         blueprint = Blueprint.restore(description["network"])
         architecture = blueprint.architecture
         kind = tuple(map(str, description["optimizer"]["kind"]))
         steps = whole("steps", description["steps"], 0)
         start = whole("the optimizer's start", description["optimizer"]["start"], 0)
-        progress = Progress(whole("epochs", description["epochs"], 0), kind, start)
+        plateau = None if description["plateau"] is None else Plateau.checked(**description["plateau"])
+        progress = Progress(whole("epochs", description["epochs"], 0), kind, start, plateau)
+        if len(set(kind[1:])) != len(kind[1:]) or len(kind[1:]) > MAX_MOMENTS:
+            raise ValueError(f"an optimizer has up to {MAX_MOMENTS} moments, with different names")
         n_slots = max(1, len(kind))
         if n_slots * architecture.n_parameters > sum(tensor.size for tensor in tensors.values()):
             raise ValueError("it holds fewer values than its layers need")
@@ -59,6 +71,16 @@ class State(NamedTuple):
                 raise ValueError(f"{name} should be finite {view.dtype} of shape {view.shape}")
             view[...] = tensor
         return State(blueprint, slots, steps, progress, wanted.get("scaling"), nested(contents, "attachments"))
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Report whatever goes wrong while interpreting a file's contents as damage to `source`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{source} is damaged: {problem!s:.300}") from None
 
 
 def _name_tensors(blueprint: Blueprint, slots: list[HostArray], optimizer: tuple[str, ...]) -> dict[str, HostArray]:

@@ -10,15 +10,17 @@ from gpubp_kernels.backend import Array, namespace, to_host
 from gpubp_kernels.contract import Data
 
 _SUM_TOLERANCE = 1e-3  # lets through distributions that were rounded to four places or to float16
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def with_targets(
-    x: Array, value: Any, cost: Cost, n_out: int, dtype: np.dtype[Any], gpu: bool, name: str = "y"
+    x: Array, scaling: Array, value: Any, cost: Cost, n_out: int, dtype: np.dtype[Any], gpu: bool, name: str
 ) -> Data:
     y, rows = as_array(name, value, gpu), x.shape[0]
-    if y.shape == (rows,) and n_out > 1:
+    shape = y.shape
+    if shape == (rows,) and n_out > 1:
         y, zero_one = _class_indices(name, y, n_out), True
-    elif y.shape == (rows, n_out) or y.shape == (rows,):
+    elif shape == (rows, n_out) or shape == (rows,):
         y = finite_as(name, y.reshape(rows, n_out), dtype)
         zero_one = cost.targets == "sign" and _all_among(y, 0, 1)
         if not zero_one:
@@ -26,18 +28,21 @@ def with_targets(
     else:
         indices = f", or ({rows},) for class indices" if n_out > 1 else f" or ({rows},)"
         raise ValueError(f"{name} must have shape ({rows}, {n_out}){indices}, not {y.shape}")
-    return Data(x, y, None, 2.0, -1.0) if zero_one and cost.targets == "sign" else Data(x, y)
+    if zero_one and cost.targets == "sign":
+        return Data(x, y, None, 2.0, -1.0, scaling)
+    return Data(x, y, None, 1.0, 0.0, scaling)
 
 
 def _class_indices(name: str, y: Array, n_out: int) -> Array:
-    xp = namespace(y)
     if y.dtype.kind == "f":
         y = finite_as(name, y, np.dtype(np.float64))
-        _refuse(name, y, y != xp.floor(y), f"with {n_out} outputs, a 1-D target must be a whole class index")
+        _refuse(name, y, y != namespace(y).floor(y), f"with {n_out} outputs, a 1-D target must be a whole class index")
     else:
-        y = xp.ascontiguousarray(y, dtype=np.int64)
-        if not len(y) or y.view(np.uint64).max() < n_out:  # one pass: a negative index becomes a huge one
-            return y
+        ready = type(y) is np.ndarray and y.dtype is _INT64 and y.flags.carray
+        indices = y if ready else y.astype(_INT64, order="C")
+        unsigned = indices.view(_UINT64)  # one pass: a negative index becomes a huge one
+        if unsigned[unsigned.argmax()] < n_out:  # on a batch, argmax takes a fifth of the time of max
+            return indices
     _refuse(name, y, (y < 0) | (y >= n_out), f"with {n_out} outputs, class labels run from 0 to {n_out - 1}")
     return y.astype(np.int64)
 
@@ -61,6 +66,13 @@ def _refuse(name: str, y: Array, wrong: Array, rule: str) -> None:
         raise ValueError(
             f"{name} is {to_host(y[row : row + 1])[to_host(wrong[row : row + 1])][0]:g} in row {row}: {rule}"
         )
+
+
+def smoothed(data: Data, amount: float, cost: Cost, n_out: int) -> Data:
+    """Move each target towards the uniform guess: 1 / n_out among classes, and 1/2 for a yes or a no."""
+    if cost.targets not in ("distribution", "probability"):
+        raise ValueError(f"label_smoothing needs a cost on probabilities, such as 'log_likelihood', not {cost!r}")
+    return data._replace(y_scale=1 - amount, y_shift=amount / (n_out if cost.targets == "distribution" else 2))
 
 
 def _all_among(y: Array, first: float, second: float) -> bool:

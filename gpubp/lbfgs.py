@@ -1,0 +1,101 @@
+"""Full-batch L-BFGS: SciPy's, driven by an engine's gradients."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpubp.arguments import non_negative, whole
+from gpubp.errors import DivergenceError
+from gpubp.training import Progress, adopt
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.contract import Data, Engine
+
+
+@dataclass(frozen=True)
+class LBFGS:
+    """An epoch is one iteration on all rows, whatever `batch_size` says. Each call to `fit` starts a new memory.
+
+    memory           the pairs of steps and gradient changes that stand for the curvature
+    gradient_tol     converged when no element of the gradient is larger
+    cost_tol         converged when an iteration lowers the cost by less than this times max(|cost|, 1)
+    max_evaluations  the most gradients to compute in one call; None sets no limit
+    """
+
+    memory: int = 10
+    gradient_tol: float = 1e-5
+    cost_tol: float = 1e7 * 2**-52
+    max_evaluations: int | None = None
+
+    def __post_init__(self) -> None:
+        whole("memory", self.memory)
+        non_negative("gradient_tol", self.gradient_tol)
+        non_negative("cost_tol", self.cost_tol)
+        if self.max_evaluations is not None:
+            whole("max_evaluations", self.max_evaluations)
+
+
+def minimise(
+    engine: Engine,
+    progress: Progress,
+    data: Data,
+    settings: LBFGS,
+    penalty: float,
+    iterations: int,
+    after_iteration: Callable[[float], bool],
+) -> str | None:
+    """Iterate until `after_iteration`, which gets the cost before the step, returns True. Return any other cause."""
+    from scipy.optimize import minimize
+
+    architecture, dtype = engine.architecture, engine.architecture.dtype
+    accepted, accepted_cost, told_to_stop = engine.read(0), math.nan, False
+
+    @np.errstate(all="ignore")
+    def objective(trial: HostArray) -> tuple[float, HostArray]:
+        nonlocal accepted_cost
+        if np.isfinite(flat := trial.astype(dtype)).all():
+            engine.write(0, flat)
+            cost, gradient = engine.gradient(data, 1 / data.x.shape[0])
+            gradient = gradient.astype(np.float64)
+            if penalty:
+                for dw, w in zip(architecture.split(gradient)[0], architecture.split(trial)[0], strict=True):
+                    dw += penalty * w
+                    cost += penalty / 2 * float(np.square(w).sum())
+            if math.isfinite(cost) and np.isfinite(gradient).all():
+                accepted_cost = cost if math.isnan(accepted_cost) else accepted_cost
+                return cost, gradient
+        if math.isnan(accepted_cost):
+            raise DivergenceError(
+                f"training diverged in epoch {progress.epochs + 1}: the cost or a gradient is not finite. "
+                "Scale the inputs and targets to about 1"
+            )
+        # The line search gives up on infinity, but backs away from a value that is merely worse.
+        return accepted_cost + abs(accepted_cost) + 1, np.zeros_like(trial)
+
+    def accept(intermediate_result: Any) -> None:
+        nonlocal accepted, accepted_cost, told_to_stop
+        before, accepted, accepted_cost = accepted_cost, intermediate_result.x.astype(dtype), intermediate_result.fun
+        engine.write(0, accepted)
+        engine.steps += 1
+        progress.epochs += 1
+        if told_to_stop := after_iteration(float(before)):
+            raise StopIteration
+
+    options = {
+        "maxcor": settings.memory,
+        "gtol": settings.gradient_tol,
+        "ftol": settings.cost_tol,
+        "maxiter": iterations,
+        "maxfun": settings.max_evaluations or 2**62,
+    }
+    adopt(engine, progress, ("LBFGS",))
+    try:
+        start = accepted.astype(np.float64)
+        result = minimize(objective, start, method="L-BFGS-B", jac=True, callback=accept, options=options)
+    finally:
+        engine.write(0, accepted)  # never a trial point of the line search
+    if told_to_stop or result.nit >= iterations:
+        return None
+    return {0: "converged", 1: "evaluations"}.get(result.status, "stalled")

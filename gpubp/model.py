@@ -1,0 +1,201 @@
+"""A network at rest: its parameters on a device, and reading, replacing, moving and saving them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from gpubp import devices, inputs, model_file
+from gpubp.activations import Activation
+from gpubp.arguments import one_of, whole
+from gpubp.costs import Cost
+from gpubp.errors import DeviceError
+from gpubp.state import State, blaming
+from gpubp.training import adopt
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.contract import Engine
+
+
+class Model:
+    """All of a `Network` that does not involve data. One lock lets threads share it."""
+
+    def __init__(self, state: State, device: str, engine: str, threads: int | None) -> None:
+        self._lock = threading.RLock()
+        self._engine_name = one_of("engine", engine, devices.ENGINES)
+        self._threads = None if threads is None else whole("threads", threads)
+        self._scaling: HostArray | None = None
+        self.attachments: dict[str, model_file.Contents] = state.attachments
+        self._start(state, devices.resolve(device))
+
+    @classmethod
+    def _from_contents(
+        cls, contents: model_file.Contents, source: object, device: str, engine: str, threads: int | None
+    ) -> Self:
+        with blaming(source):
+            state = State.from_contents(contents)
+        net = cls.__new__(cls)
+        Model.__init__(net, state, device, engine, threads)
+        return net
+
+    def _start(self, state: State, device: str) -> None:
+        """Take up `state` on a new engine. If that fails, nothing has changed."""
+        architecture = state.blueprint.architecture
+        self._take_up(state, devices.make_engine(architecture, device, self._engine_name, self._threads))
+        self._device, self._gpu = device, device != "cpu"
+
+    def _restore(self, state: State) -> None:
+        """Take up an earlier `state` of this network. Attachments that it has now are kept."""
+        self._take_up(state, self._engine)
+        self.attachments = state.attachments | self.attachments
+
+    def _take_up(self, state: State, engine: Engine) -> None:
+        engine.reset_moments(len(state.slots) - 1)
+        for slot, flat in enumerate(state.slots):
+            engine.write(slot, flat)
+        engine.steps = state.steps
+        self._engine, self._dtype = engine, engine.architecture.dtype
+        self._blueprint, self._progress = state.blueprint, replace(state.progress, pace=0)
+        self.scaling = state.scaling
+
+    def _state(self) -> State:
+        with self._lock:
+            slots = [self._engine.read(slot) for slot in range(max(1, len(self._progress.optimizer)))]
+            progress = replace(self._progress)
+            return State(self._blueprint, slots, self._engine.steps, progress, self._scaling, self.attachments)
+
+    # Parameters
+
+    @property
+    def weights(self) -> list[HostArray]:
+        """Read-only copies, each (n_out, n_in)."""
+        return self._parameters()[0]
+
+    @property
+    def biases(self) -> list[HostArray]:
+        """Read-only copies, each (n_out,)."""
+        return self._parameters()[1]
+
+    def _parameters(self) -> tuple[list[HostArray], list[HostArray]]:
+        with self._lock:
+            flat = self._engine.read(0)
+        flat.flags.writeable = False
+        return self._engine.architecture.split(flat)
+
+    def set_parameters(self, weights: Sequence[Any], biases: Sequence[Any]) -> None:
+        """Replace the weights and biases. The optimizer's state stays."""
+        architecture = self._engine.architecture
+        flat = np.empty(architecture.n_parameters, self._dtype)
+        for kind, views, values in zip(("weights", "biases"), architecture.split(flat), (weights, biases), strict=True):
+            if len(values) != len(views):
+                raise ValueError(f"{kind} must be a list of {len(views)} arrays, one for each layer, not {len(values)}")
+            for layer, (view, value) in enumerate(zip(views, values, strict=True)):
+                array = inputs.as_array(name := f"{kind}[{layer}]", value)
+                if array.shape != view.shape:
+                    raise ValueError(f"{name} must have shape {view.shape}, not {array.shape}")
+                view[...] = inputs.finite_as(name, array, self._dtype)
+        with self._lock:
+            self._engine.write(0, flat)
+
+    def reset_optimizer(self) -> None:
+        """Forget the optimizer's state, so that the next `fit` starts it afresh."""
+        with self._lock:
+            adopt(self._engine, self._progress, ())
+            self._progress.plateau = None
+
+    @property
+    def scaling(self) -> HostArray | None:
+        """The stored input stage, as rows (centre, factor): the first layer sees `(x - centre) * factor`."""
+        return self._scaling
+
+    @scaling.setter
+    def scaling(self, value: Any) -> None:
+        if value is not None:
+            value = inputs.finite_as("scaling", inputs.as_array("scaling", value), np.dtype(np.float64)).copy()
+            if value.shape != (2, self.layers[0]):
+                raise ValueError(f"scaling must have shape (2, {self.layers[0]}), not {value.shape}")
+            value.flags.writeable = False
+        with self._lock:
+            self._scaling = value
+
+    # What the network is
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self._blueprint.layers
+
+    @property
+    def activations(self) -> tuple[Activation, ...]:
+        return self._blueprint.activations
+
+    @property
+    def output(self) -> Activation:
+        return self._blueprint.output
+
+    @property
+    def cost(self) -> Cost:
+        return self._blueprint.cost
+
+    @property
+    def device(self) -> str:
+        """ "cpu" or "cuda:N"."""
+        return self._device
+
+    @property
+    def precision(self) -> str:
+        """The precision really in use on this device."""
+        return self._engine.precision
+
+    @property
+    def engine(self) -> str:
+        return self._engine_name
+
+    @property
+    def seed(self) -> int:
+        return self._blueprint.seed
+
+    @property
+    def epochs(self) -> int:
+        """The epochs trained in the network's life."""
+        return self._progress.epochs
+
+    @property
+    def steps(self) -> int:
+        """The steps taken in the network's life."""
+        return self._engine.steps
+
+    def __repr__(self) -> str:
+        hidden = list(self.activations)
+        activation = hidden[0] if len(set(hidden)) == 1 else hidden
+        return (
+            f"Network({list(self.layers)}, activation={activation!r}, cost={self.cost!r}, output={self.output!r}, "
+            f"device={self.device!r}, precision={self.precision!r}, engine={self.engine!r})"
+        )
+
+    # Moving and saving
+
+    def to(self, device: str) -> Self:
+        """Move the network and its optimizer state to `device`, and return it."""
+        with self._lock:
+            if (resolved := devices.resolve(device)) != self._device:
+                self._start(self._state(), resolved)
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the network with its optimizer and random state. A file already at `path` is replaced atomically."""
+        model_file.write(path, self._state().to_contents())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self._state().to_contents(), self._device, self._engine_name, self._threads)
+
+
+def _unpickle(kind: type[Model], contents: model_file.Contents, device: str, engine: str, threads: int | None) -> Model:
+    try:
+        devices.resolve(device)
+    except DeviceError:  # pickled on a machine with another set of GPUs
+        device = "auto"
+    return kind._from_contents(contents, "the pickle", device, engine, threads)

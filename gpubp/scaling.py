@@ -1,0 +1,70 @@
+"""The stored input stage, `(x - centre) * factor`: choosing it from data, and applying it to sparse rows."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gpubp_kernels.backend import Array, HostArray, is_sparse, to_host
+
+_CHUNK_VALUES = 1 << 16  # stays in the cache between passes
+_NOISE = 16 * np.finfo(np.float64).eps  # a spread this small beside the mean is rounding, as in 0.1 + 0.2 against 0.3
+
+
+@np.errstate(all="ignore")
+def standardizing(x: Array, weight: HostArray | None = None) -> HostArray:
+    """The centre and factor (2, columns) for an array or a canonical CSR matrix. One rule serves both.
+
+    A column that is mostly non-zero gets mean 0 and variance 1. Any other keeps its zeros, which the kernels skip, and
+    its non-zero values get a mean square of 1: dividing by its deviation would make a rare value enormous. So centring
+    at most doubles a sparse matrix. A constant column has the factor 1.
+    """
+    weight = np.ones(x.shape[0]) if weight is None else weight
+    if is_sparse(x):
+        each, values = np.repeat(weight, np.diff(x.indptr)), x.data.astype(np.float64, copy=False)
+        share = np.bincount(x.indices, each * (values != 0), x.shape[1]) / weight.sum()
+        mean_square = np.bincount(x.indices, each * values * values, x.shape[1]) / weight.sum()
+        mean, variance = np.zeros((2, x.shape[1]))
+        if (dense := share > 0.5).any():
+            mean[dense], variance[dense], _ = moments(x[:, dense], weight)
+    else:
+        mean, variance, share = moments(x, weight)
+        mean_square = variance + mean * mean
+    size = np.where(share > 0.5, deviation(mean, variance), np.sqrt(mean_square / np.where(share > 0, share, 1)))
+    return np.stack([np.where(share > 0.5, mean, 0), np.where(np.isfinite(size), 1 / np.where(size, size, 1), np.nan)])
+
+
+def moments(x: Array, weight: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    """Each column's weighted mean, variance and share of non-zeros, in one pass of bounded memory."""
+
+    def dense(rows: slice) -> Any:
+        return x[rows].toarray() if is_sparse(x) else to_host(x[rows])
+
+    heaviest = int(weight.argmax())
+    pivot = dense(slice(heaviest, heaviest + 1))[0].astype(np.float64)  # sums about a value of the data do not cancel
+    sums, size = np.zeros((3, x.shape[1])), max(1, _CHUNK_VALUES // x.shape[1])
+    for first in range(0, x.shape[0], size):
+        chunk, w = dense(slice(first, first + size)), weight[first : first + size]
+        work = chunk - pivot
+        sums[0] += w @ work
+        sums[1] += w @ np.square(work, out=work)
+        sums[2] += w @ np.not_equal(chunk, 0, out=work)
+    offset, square, share = sums / weight.sum()
+    return pivot + offset, np.maximum(square - offset * offset, 0), share
+
+
+def deviation(mean: HostArray, variance: HostArray) -> HostArray:
+    """The standard deviation, or 1 for a constant."""
+    root = np.sqrt(variance)
+    return np.where(root <= _NOISE * abs(mean), 1, root)
+
+
+@np.errstate(all="ignore")  # the engine reports a value that is not finite
+def scale_sparse(x: Any, scaling: HostArray, dtype: np.dtype[Any]) -> Any:
+    """The stage applied to a canonical float64 CSR matrix. Only the centred columns fill in."""
+    csr_array, (centre, factor), rows = sys.modules["scipy.sparse"].csr_array, scaling, x.shape[0]
+    if len(columns := np.flatnonzero(centre)):
+        index = np.int32 if rows * len(columns) + x.nnz < 2**31 else np.int64
+        starts = np.arange(rows + 1, dtype=index) * len(columns)
+        x = x - csr_array((np.tile(centre[columns], rows), np.tile(columns.astype(index), rows), starts), x.shape)
+    return csr_array(((x.data * factor[x.indices]).astype(dtype, copy=False), x.indices, x.indptr), x.shape)

@@ -1,0 +1,158 @@
+"""Schedules: a factor on the optimizer's rate, from the number of steps that the network has taken in its life."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubp.arguments import non_negative, one_of, positive, whole
+from gpubp.stopping import METRICS
+from gpubp_kernels.backend import HostArray
+
+
+class Schedule(ABC):
+    @abstractmethod
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        """The factor for each of the lifetime `steps`, counted from 0. `planned` holds those of the whole run."""
+
+    @property
+    def plateau(self) -> OnPlateau | None:
+        """The part of this schedule that follows a metric."""
+        return None
+
+
+@dataclass(frozen=True)
+class Cosine(Schedule):
+    """Half a cosine from 1 to `final`, over the network's first `steps` steps, or by default over this run."""
+
+    steps: int | None = None
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        non_negative("final", self.final)
+        if self.steps is not None:
+            whole("steps", self.steps)
+
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        span = planned if self.steps is None else range(self.steps)
+        angle: HostArray = np.pi * np.minimum((steps - span.start) / len(span), 1)
+        return np.asarray(self.final + (1 - self.final) * (1 + np.cos(angle)) / 2)
+
+
+@dataclass(frozen=True)
+class Step(Schedule):
+    """Multiply the rate by `factor` after `every` steps, again and again."""
+
+    every: int
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        whole("every", self.every)
+        positive("factor", self.factor)
+
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        return np.asarray(float(self.factor) ** (steps // self.every))
+
+
+@dataclass(frozen=True)
+class Warmup(Schedule):
+    """A straight rise to 1 over the network's first `steps` steps, times the schedule `then`."""
+
+    steps: int
+    then: Schedule | Callable[[int], float] | None = None
+
+    def __post_init__(self) -> None:
+        whole("steps", self.steps)
+        if self.then is not None:
+            as_schedule(self.then)
+
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        rise: HostArray = np.minimum((steps + 1) / self.steps, 1)
+        return rise if self.then is None else rise * as_schedule(self.then).factors(steps, planned)
+
+    @property
+    def plateau(self) -> OnPlateau | None:
+        return None if self.then is None else as_schedule(self.then).plateau
+
+
+class Plateau(NamedTuple):
+    """What `OnPlateau` remembers. Like the optimizer's state, it lives with the network."""
+
+    metric: str
+    best: float  # signed so that lower is better
+    waited: int
+    factor: float
+
+    @staticmethod
+    def checked(metric: str, best: float, waited: int, factor: float) -> Plateau:
+        if not math.isfinite(best):
+            raise ValueError("the plateau's best value is not finite")
+        return Plateau(
+            one_of("metric", metric, METRICS), best, whole("waited", waited, 0), non_negative("factor", factor)
+        )
+
+
+@dataclass(frozen=True)
+class OnPlateau(Schedule):
+    """Multiply the rate by `factor` whenever `metric` has not improved by more than `min_delta` in `patience` epochs.
+
+    `metric` is the validation "cost", "accuracy" or "r2". Without validation data, "cost" is the training cost.
+    """
+
+    metric: str = "cost"
+    patience: int = 5
+    factor: float = 0.1
+    min_delta: float = 0.0
+    min_factor: float = 0.0
+
+    def __post_init__(self) -> None:
+        one_of("metric", self.metric, METRICS)
+        whole("patience", self.patience)
+        positive("factor", non_negative("factor", self.factor, below=1))
+        non_negative("min_delta", self.min_delta)
+        non_negative("min_factor", self.min_factor, below=1)
+
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        return np.ones(len(steps))  # `Plateau.factor` does the rest
+
+    @property
+    def plateau(self) -> OnPlateau:
+        return self
+
+    def after_epoch(self, state: Plateau | None, value: float) -> Plateau:
+        value *= METRICS[self.metric]
+        if state is None or state.metric != self.metric:
+            return Plateau(self.metric, value, 0, 1.0)
+        if value < state.best - self.min_delta:
+            return state._replace(best=value, waited=0)
+        if state.waited + 1 < self.patience:
+            return state._replace(waited=state.waited + 1)
+        return state._replace(waited=0, factor=float(max(state.factor * self.factor, self.min_factor)))
+
+
+@dataclass(frozen=True)
+class _Function(Schedule):
+    function: Callable[[int], float]
+
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        return np.array([self._factor(step) for step in steps.tolist()])
+
+    def _factor(self, step: int) -> float:
+        value = self.function(step)
+        if type(value) is float and 0 <= value < math.inf:
+            return value
+        scalar = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
+        return non_negative(f"the schedule's factor at step {step}", scalar)
+
+
+def as_schedule(schedule: Schedule | Callable[[int], float]) -> Schedule:
+    if isinstance(schedule, Schedule):
+        return schedule
+    if isinstance(schedule, type) or not callable(schedule):
+        raise TypeError(f"schedule must be one such as gpubp.Cosine(), or a function of the step, not {schedule!r}")
+    return _Function(schedule)
