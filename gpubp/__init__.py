@@ -4,6 +4,7 @@ from gpubp import ops
 from gpubp.activations import Activation
 from gpubp.costs import Cost
 from gpubp.errors import DeviceError, DivergenceError
+from gpubp.export import from_torch, to_onnx, to_torch
 from gpubp.finite_differences import check_gradients
 from gpubp.history import History
 from gpubp.lbfgs import LBFGS
@@ -33,6 +34,9 @@ __all__ = [
     "Step",
     "Warmup",
     "check_gradients",
+    "from_torch",
     "load",
     "ops",
+    "to_onnx",
+    "to_torch",
 ]

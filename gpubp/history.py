@@ -41,7 +41,7 @@ class History:
         """
         module = require("matplotlib.figure" if path else "matplotlib.pyplot", "History.plot")
         columns = self.to_dict()
-        scores = [name for name in ("validation_accuracy", "validation_r2") if name in columns]
+        scores: list[str] = [name for name in ("validation_accuracy", "validation_r2") if name in columns]
         costs: list[str] = [name for name in ("cost", "validation_cost") if name in columns]
         panels: list[list[str]] = [costs, *([name] for name in scores)]
         figure = (module.Figure if path else module.figure)(figsize=(5 * len(panels), 3.6), layout="constrained")

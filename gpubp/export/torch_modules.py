@@ -1,0 +1,174 @@
+"""A network as a `torch.nn.Sequential`, and back."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpubp import ops
+from gpubp.activations import ACTIVATIONS, Activation
+from gpubp.costs import Cost
+from gpubp.network import Network
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.formulas import Z
+from gpubp_kernels.symbolic.expr import REDUCTIONS, Expr, evaluate
+from gpubp_kernels.symbolic.rewrite import stabilise
+
+
+class InputScaling(nn.Module):
+    """`(x - centre) * factor` in float64, then narrowed to the type of the weights."""
+
+    scaling: Tensor
+    like_weights: Tensor
+
+    def __init__(self, scaling: HostArray, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("scaling", torch.tensor(scaling))
+        self.register_buffer("like_weights", torch.zeros(0, dtype=dtype))  # follows `.double()` and the like
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.scaling[0]) * self.scaling[1]).to(self.like_weights.dtype)
+
+
+class OutputScaling(nn.Module):
+    """`shift + scale * a`."""
+
+    scaling: Tensor
+
+    def __init__(self, scaling: HostArray, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("scaling", torch.tensor(scaling, dtype=dtype))
+
+    def forward(self, a: Tensor) -> Tensor:
+        return self.scaling[0] + self.scaling[1] * a
+
+
+class Formula(nn.Module):
+    """An activation for which PyTorch has no module."""
+
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, z: Tensor) -> Tensor:
+        def compute(node: Expr, operands: list[Tensor]) -> Any:
+            if node.op == "constant":
+                return z.new_tensor(node.label)
+            if node.op in REDUCTIONS:
+                return (torch.sum if node.op == "sum" else torch.amax)(operands[0].expand_as(z), -1, keepdim=True)
+            if node.op == "softplus":
+                return torch.logaddexp(operands[0], z.new_zeros(()))
+            return getattr(torch, {"equal": "eq", "power": "pow"}.get(node.op, node.op))(*operands)
+
+        return evaluate([stabilise(self.activation.expression)], {Z: z}, compute)[0].expand_as(z)
+
+    def extra_repr(self) -> str:
+        return self.activation.name
+
+
+_MODULES: dict[str, Callable[[], nn.Module]] = {
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "selu": nn.SELU,
+    "gelu": lambda: nn.GELU(approximate="tanh"),
+    "silu": nn.SiLU,
+    "softplus": lambda: nn.Softplus(threshold=40),  # from there on it is z to the last float64 bit
+    "softmax": lambda: nn.Softmax(dim=-1),
+}
+# Each gives the module's f(z), or None for settings that a formula cannot express.
+_FORMULAS: dict[type[nn.Module], Callable[[Any, Expr], Any]] = {
+    nn.Sigmoid: lambda m, z: ACTIVATIONS["sigmoid"].expression,
+    nn.Tanh: lambda m, z: ACTIVATIONS["tanh"].expression,
+    nn.ReLU: lambda m, z: ACTIVATIONS["relu"].expression,
+    nn.SELU: lambda m, z: ACTIVATIONS["selu"].expression,
+    nn.SiLU: lambda m, z: ACTIVATIONS["silu"].expression,
+    nn.GELU: lambda m, z: ACTIVATIONS["gelu"].expression if m.approximate == "tanh" else None,
+    nn.LeakyReLU: lambda m, z: ops.where(z > 0, z, m.negative_slope * z),
+    nn.ELU: lambda m, z: ops.where(z > 0, z, m.alpha * ops.expm1(z)),
+    nn.Softplus: lambda m, z: ops.softplus(m.beta * z) / m.beta if m.threshold >= 20 else None,
+    nn.Mish: lambda m, z: z * ops.tanh(ops.softplus(z)),
+    nn.ReLU6: lambda m, z: ops.clip(z, 0, 6),
+    nn.Hardtanh: lambda m, z: ops.clip(z, m.min_val, m.max_val),
+    nn.Softmax: lambda m, z: ops.softmax(z) if m.dim in (1, -1, None) else None,
+    nn.LogSoftmax: lambda m, z: ops.log(ops.softmax(z)) if m.dim in (1, -1, None) else None,
+}
+_COSTS = {"softmax": "log_likelihood", "sigmoid": "cross_entropy", "exp": "poisson"}
+
+
+def to_sequential(net: Network, affine: HostArray | None) -> nn.Sequential:
+    dtype = torch.float64 if net.precision == "float64" else torch.float32
+    modules: list[nn.Module] = [] if net.scaling is None else [InputScaling(net.scaling, dtype)]
+    for w, b, f in zip(net.weights, net.biases, (*net.activations, net.output), strict=True):
+        linear = nn.Linear(w.shape[1], w.shape[0], device="meta")  # draws nothing from PyTorch's generator
+        linear.weight, linear.bias = nn.Parameter(torch.tensor(w)), nn.Parameter(torch.tensor(b))
+        modules.append(linear)
+        if f.expression is not Z:
+            modules.append(_MODULES[f.name]() if f.name in _MODULES and ACTIVATIONS[f.name] is f else Formula(f))
+    return nn.Sequential(*modules, *([] if affine is None else [OutputScaling(affine, dtype)]))
+
+
+def from_sequential(sequential: nn.Module, cost: str | Cost | None, settings: dict[str, Any]) -> Network:
+    if not _is_sequence(sequential):
+        raise TypeError(f"from_torch takes a torch.nn.Sequential, not {type(sequential).__name__}")
+    linears: list[nn.Linear] = []
+    activations: list[Activation | None] = []
+    scaling = None
+    for module in _flatten(sequential):
+        if type(module) is nn.Linear:
+            if linears and module.in_features != linears[-1].out_features:
+                raise ValueError(f"{module} cannot follow {linears[-1]}")
+            linears.append(module)
+            activations.append(None)
+        elif type(module) is InputScaling and not linears and scaling is None:
+            scaling = module.scaling
+        else:
+            activation = _activation(module)
+            if not linears or activations[-1] is not None:
+                raise ValueError(f"each activation must come right after a Linear, and {module} does not")
+            activations[-1] = activation
+    if not linears:
+        raise ValueError("the module has no Linear layer")
+    *hidden, output = activations
+    if cost is None:
+        cost = _COSTS.get(output.name, "quadratic") if output else "quadratic"
+    settings = {"precision": "float64" if linears[0].weight.dtype == torch.float64 else "float32"} | settings
+    layers = [linears[0].in_features, *(linear.out_features for linear in linears)]
+    net = Network(layers, [f or "identity" for f in hidden], cost, output, **settings)
+    biases = [np.zeros(linear.out_features) if linear.bias is None else linear.bias for linear in linears]
+    net.set_parameters([linear.weight for linear in linears], biases)
+    net.scaling = scaling
+    return net
+
+
+def _is_sequence(module: object) -> bool:
+    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+
+
+def _flatten(module: Any) -> Iterator[nn.Module]:
+    """The modules that change rows of features in evaluation mode."""
+    if _is_sequence(module):
+        for child in module:
+            yield from _flatten(child)
+    elif type(module) not in (nn.Identity, nn.Dropout) and not (type(module) is nn.Flatten and module.start_dim == 1):
+        yield module
+
+
+def _activation(module: nn.Module) -> Activation:
+    expression: Any
+    if type(module) is Formula:
+        expression, custom = module.activation.expression, module.activation
+    else:
+        expression = _FORMULAS[type(module)](module, Z) if type(module) in _FORMULAS else None
+        if expression is None:
+            known = ", ".join(kind.__name__ for kind in _FORMULAS)
+            raise ValueError(
+                f"{module} has no counterpart here. Linear, Dropout, Flatten and Identity have, and so have {known}; "
+                "GELU only with approximate='tanh'"
+            )
+        custom = Activation(lambda z: expression, init="he", name=type(module).__name__)
+    return next((f for f in ACTIVATIONS.values() if f.expression is expression), custom)
