@@ -10,6 +10,8 @@ from gpubp.history import History
 from gpubp.lbfgs import LBFGS
 from gpubp.network import Network, load
 from gpubp.optimizers import SGD, Adam, AdamW, RMSprop
+from gpubp.predictor.predictor import Predictor
+from gpubp.predictor.training import train
 from gpubp.results import Evaluation, Gradients
 from gpubp.schedules import Cosine, OnPlateau, Step, Warmup
 from gpubp.stopping import EarlyStopping
@@ -30,6 +32,7 @@ __all__ = [
     "History",
     "Network",
     "OnPlateau",
+    "Predictor",
     "RMSprop",
     "Step",
     "Warmup",
@@ -39,4 +42,5 @@ __all__ = [
     "ops",
     "to_onnx",
     "to_torch",
+    "train",
 ]

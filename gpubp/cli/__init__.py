@@ -15,7 +15,11 @@ from typing import NoReturn
 
 from gpubp.errors import DeviceError
 
-COMMANDS: dict[str, str] = {}
+COMMANDS = {
+    "train": "train a model on a table, images or arrays",
+    "evaluate": "score a model on rows that it was not trained on",
+    "predict": "write a model's prediction for each row",
+}
 
 FAILURE, USAGE, INTERRUPTED = 1, 2, 130
 

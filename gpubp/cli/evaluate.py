@@ -1,0 +1,36 @@
+"""`gpubp evaluate`."""
+
+import argparse
+import json
+
+from gpubp.cli import files, options
+from gpubp.predictor import charts
+from gpubp.predictor.predictor import Predictor
+from gpubp.readers import Hints
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("data", metavar="DATA", help=files.DATA)
+    parser.add_argument("--all-rows", action="store_true", help="count the rows that were trained on, too")
+    parser.add_argument("--plot", metavar="FILE", help="draw a confusion matrix, or predicted against actual")
+    options.add_json(parser)
+    options.add_device(parser)
+    files.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.plot:
+        files.check_output(args.plot, args.model, args.data)
+        charts.check(args.plot)
+    predictor = Predictor.load(args.model, args.device)
+    examples = predictor.examples(predictor.read(args.data, Hints(**files.reading(args))))
+    score = predictor.score(examples if args.all_rows else predictor.unseen(examples))
+    skipped = len(examples.y) - score.rows
+    if args.plot:
+        charts.draw(args.plot, predictor.target, score)
+    if args.json:
+        summary = {"task": predictor.task, "target": predictor.target.name, **score.to_dict()}
+        print(json.dumps(summary | {"rows": score.rows, "training_rows_skipped": skipped}))
+    else:
+        print(f"{score}; the other {skipped:,} were trained on" if skipped else score)

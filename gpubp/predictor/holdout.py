@@ -1,0 +1,74 @@
+"""Setting rows aside, and knowing the training data again so that a score never counts rows that were trained on."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp_kernels.backend import HostArray, is_sparse
+
+_CHUNK_VALUES = 1 << 18
+_MIX = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+_HASHED_COLUMNS = 128
+
+
+def split(rows: HostArray, classes: HostArray | None, share: float, seed: int) -> tuple[HostArray, HostArray]:
+    """The rows to keep and those to set aside, each in order. Each class gives its share, and keeps one row or more."""
+    order = np.random.default_rng(seed).permutation(rows)
+    starts = np.zeros(1, np.int64)
+    if classes is not None:
+        order = order[np.argsort(classes[order].astype(np.int16), kind="stable")]
+        starts = np.flatnonzero(np.diff(classes[order], prepend=-2))
+    aside = np.diff(np.floor(np.arange(len(order) + 1) * share + 1e-9)) > 0
+    aside[starts[np.diff(starts, append=len(order)) == 1]] = False
+    if classes is not None:
+        aside[starts[np.logical_and.reduceat(aside, starts)]] = False
+    return np.sort(order[~aside]), np.sort(order[aside])
+
+
+def row_hashes(x: Any, y: HostArray) -> HostArray:
+    """64 bits for each row of inputs and targets, the same whether `x` is dense or sparse."""
+    columns = slice(None, None, x.shape[1] // _HASHED_COLUMNS + 1)
+    hashes, size = np.empty(x.shape[0], np.uint64), _CHUNK_VALUES // _HASHED_COLUMNS
+    for first in range(0, len(hashes), size):
+        span = slice(first, first + size)
+        part = x[span, columns].toarray() if is_sparse(x) else x[span, columns]
+        with np.errstate(over="ignore"):
+            values = (
+                np.concatenate([part, y[span].reshape(len(part), -1)], axis=1, dtype=np.float32, casting="unsafe") + 0
+            )
+        factors = np.cumprod(np.full(values.shape[1], _MIX))
+        hashes[span] = np.einsum("ij,j->i", values.view(np.uint32), factors)
+    return hashes
+
+
+class Seen(NamedTuple):
+    """One data set that was trained on. It holds nothing of any single row, so a model file gives none away."""
+
+    rows: int
+    digest: str  # of the sorted row hashes
+    trained: HostArray  # a bit for each row, in that order
+
+    @staticmethod
+    def of(hashes: HostArray, trained: HostArray) -> Seen:
+        order = np.argsort(hashes, kind="stable")
+        return Seen(len(hashes), _digest(hashes[order]), np.packbits(trained[order]))
+
+
+def _digest(hashes: HostArray) -> str:
+    return hashlib.sha256(hashes.astype("<u8").tobytes()).hexdigest()
+
+
+def trained_rows(seen: Sequence[Seen], hashes: HostArray) -> HostArray | None:
+    """Which rows were trained on; None unless these are a known data set, in any order, or one with rows added."""
+    trained = None
+    for record in seen:
+        if record.rows <= len(hashes):
+            order = np.argsort(hashes[: record.rows], kind="stable")
+            if _digest(hashes[order]) == record.digest:
+                trained = np.zeros(len(hashes), bool) if trained is None else trained
+                trained[order] |= np.unpackbits(record.trained, count=record.rows).astype(bool)
+    return trained

@@ -1,0 +1,196 @@
+"""A network together with the way from its user's data to its inputs, and from its outputs to their labels or units."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp import model_file, readers
+from gpubp.arguments import whole
+from gpubp.network import Network, load
+from gpubp.predictor import holdout, target
+from gpubp.predictor.holdout import Seen
+from gpubp.predictor.matrix import MatrixEncoder
+from gpubp.predictor.recipe import Recipe
+from gpubp.predictor.report import Report, Score
+from gpubp.predictor.target import Classes, Target, Values
+from gpubp.readers import Arrays, Dataset, Hints
+from gpubp.state import blaming
+from gpubp.tables.encoder import TableEncoder
+from gpubp.tables.table import Cells, Table, counted, quoted
+from gpubp_kernels.backend import HostArray
+
+_ATTACHMENT = "predictor"
+
+Encoder = TableEncoder | MatrixEncoder
+
+
+class Examples(NamedTuple):
+    x: Any  # the network's inputs
+    y: HostArray  # class indices, with -1 for a new label, or values in the target's units
+
+    def take(self, rows: HostArray) -> Examples:
+        """`rows` are in order."""
+        return self if len(rows) == len(self.y) else Examples(self.x[rows], self.y[rows])
+
+
+@dataclass(eq=False, repr=False)
+class Predictor:
+    """What `gpubp.train` returns and `gpubp train` saves.
+
+    `data` is a data frame, a dict of columns or a path; or an array, if the training data was one. The keywords
+    `separator`, `decimal`, `header`, `encoding` and `dates` settle what a file leaves ambiguous.
+    """
+
+    network: Network
+    encoder: Encoder
+    target: Target
+    recipe: Recipe = field(default_factory=Recipe)
+    seen: tuple[Seen, ...] = ()
+    report: Report | None = None  # of the call to `train` that made it
+
+    def predict(self, data: Any, **reading: Any) -> HostArray:
+        """One label or value for each row, in order."""
+        answers = self.target.answers(self.outputs(self.read(data, Hints(**reading))), self.network.cost)
+        if isinstance(self.target, Classes):
+            return self.target.label_array()[answers]
+        return answers[:, 0] if self.target.width == 1 else answers
+
+    def predict_proba(self, data: Any, **reading: Any) -> HostArray:
+        """(rows, classes), in the order of `classes`."""
+        if not isinstance(self.target, Classes):
+            raise ValueError("this model predicts values, which have no probabilities")
+        return self.target.probabilities(self.outputs(self.read(data, Hints(**reading))), self.network.cost)
+
+    def evaluate(self, data: Any, *, all_rows: bool = False, **reading: Any) -> Score:
+        """The score on `data`. Of the training data only the held-out rows count, unless `all_rows`."""
+        examples = self.examples(self.read(data, Hints(**reading)))
+        return self.score(examples if all_rows else self.unseen(examples))
+
+    @property
+    def task(self) -> str:
+        return self.target.task
+
+    @property
+    def classes(self) -> HostArray | None:
+        return self.target.label_array() if isinstance(self.target, Classes) else None
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.task} of {self.target.name!r}, {self.network!r})"
+
+    # The steps, which the command line takes one by one
+
+    def hints(self, given: Hints) -> Hints:
+        """`given`, and what the training table says of this one."""
+        if isinstance(self.encoder, MatrixEncoder):
+            return replace(given, array=None if self.target.name == "y" else self.target.name)
+        if self.encoder.has_header:
+            return replace(given, names=self.encoder.names)
+        return replace(given, width=len(self.encoder.names), names=self.encoder.names)
+
+    def read(self, data: Any, hints: Hints) -> Loaded:
+        return Loaded(readers.read(data, self.hints(hints), test_only=True)[-1], hints.dates)
+
+    def outputs(self, loaded: Loaded) -> HostArray:
+        return np.asarray(self.network.predict(self._encode(loaded)[0]))
+
+    def examples(self, loaded: Loaded) -> Examples:
+        """The rows that have a target."""
+        x, cells = self._encode(loaded)
+        if cells is None:
+            raise ValueError(f"the data lacks the target, {quoted(self.target.name)}")
+        y, present = self.target.read(cells)
+        return Examples(x, y).take(rows_with_target(self.target.name, present))
+
+    def _encode(self, loaded: Loaded) -> tuple[Any, Cells | HostArray | None]:
+        data = loaded.data
+        for note in data.notes:
+            warnings.warn(note, stacklevel=4)
+        if isinstance(self.encoder, MatrixEncoder):
+            data = self.encoder.aligned(data) if isinstance(data, Table) else data
+            return self.encoder.encode(data), data.y
+        if isinstance(data, Arrays):
+            raise ValueError("the model was trained on a table, so it needs one: a data frame, CSV or Parquet")
+        table = self.encoder.aligned(data, self.target.name)
+        return self.encoder.encode(table, loaded.dates), table.columns.get(self.target.name)
+
+    def unseen(self, examples: Examples) -> Examples:
+        trained = holdout.trained_rows(self.seen, holdout.row_hashes(*examples)) if self.seen else None
+        if trained is None:
+            return examples
+        if trained.all():
+            raise ValueError(
+                "the model was trained on every one of these rows, so a score on them would flatter it: "
+                "give other rows, or evaluate with --all-rows"
+            )
+        return examples.take(np.flatnonzero(~trained))
+
+    def score(self, examples: Examples) -> Score:
+        net, (x, y) = self.network, examples
+        answers = self.target.answers(np.asarray(net.predict(x)), net.cost)
+        if isinstance(self.target, Values):
+            return Score.of_values(y, answers)
+        if new := int((y < 0).sum()):
+            warnings.warn(
+                f"counted as wrong: {counted(new, 'row')} with a label that training did not have", stacklevel=3
+            )
+        return Score(len(y), y, answers, accuracy=float(np.mean(answers == y)))
+
+    # Files
+
+    def attach(self) -> Network:
+        """The network, carrying all else that a model file holds."""
+        description = {
+            "inputs": self.encoder.describe(),
+            "target": self.target.describe(),
+            "recipe": self.recipe.given(),
+            "seen": [{"rows": record.rows, "digest": record.digest} for record in self.seen],
+        }
+        tensors = {f"trained.{index}": record.trained for index, record in enumerate(self.seen)}
+        self.network.attachments[_ATTACHMENT] = model_file.Contents(description, tensors)
+        return self.network
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which replaces any at `path` only once it is complete."""
+        self.attach().save(path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], device: str = "auto", *, threads: int | None = None) -> Predictor:
+        """Open any model file. One from `Network.save` takes plain arrays, and its classes are 0, 1, 2 and so on."""
+        net = load(path, device, threads=threads)
+        n_in, n_out = net.layers[0], net.layers[-1]
+        if _ATTACHMENT not in net.attachments:
+            if net.cost.targets in ("any", "count"):
+                return Predictor(net, MatrixEncoder(n_in), Values("y", (0.0,) * n_out, (1.0,) * n_out))
+            return Predictor(net, MatrixEncoder(n_in), Classes("y", tuple(range(max(2, n_out)))))
+        with blaming(path):
+            description, tensors = net.attachments[_ATTACHMENT]
+            kind = TableEncoder if description["inputs"]["kind"] == "table" else MatrixEncoder
+            encoder, goal = kind.restore(description["inputs"]), target.restore(description["target"])
+            seen = tuple(
+                Seen(whole("rows", record["rows"]), str(record["digest"]), tensors[f"trained.{index}"].astype(np.uint8))
+                for index, record in enumerate(description["seen"])
+            )
+            if encoder.width != n_in or n_out not in (goal.width, 1 if goal.width == 2 else None):
+                raise ValueError("its columns or labels do not fit its network")
+            return Predictor(net, encoder, goal, Recipe(**description["recipe"]), seen)
+
+
+class Loaded(NamedTuple):
+    data: Dataset
+    dates: str | None  # the order of day and month, if the user gave it
+
+
+def rows_with_target(name: str, present: HostArray) -> HostArray:
+    rows = np.flatnonzero(present)
+    if not len(rows):
+        raise ValueError(f"no row has a value of the target, {quoted(name)}")
+    if len(rows) < len(present):
+        warnings.warn(
+            f"left out {counted(len(present) - len(rows), 'row')} without a value of {quoted(name)}", stacklevel=4
+        )
+    return rows

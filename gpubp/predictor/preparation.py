@@ -1,0 +1,113 @@
+"""From data to the rows to train on and the rows to test on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubp.predictor import holdout, matrix
+from gpubp.predictor.matrix import MatrixEncoder
+from gpubp.predictor.predictor import Encoder, Examples, Loaded, Predictor, rows_with_target
+from gpubp.predictor.target import Classes, Target, Values, infer_task
+from gpubp.readers import Dataset
+from gpubp.tables.encoder import TableEncoder
+from gpubp.tables.inference import Column
+from gpubp.tables.table import Cells, Table, quoted
+from gpubp_kernels.backend import HostArray
+
+_TEST_SHARE, _TEST_ROWS = 0.2, 100_000
+
+
+class Prepared(NamedTuple):
+    encoder: Encoder
+    target: Target  # values are not yet scaled, unless training is resumed
+    reason: str  # for the task
+    columns: list[Column]
+    image: bool
+    examples: Examples  # all rows that have a target
+    training: HostArray  # those of them to train on; the others are held out
+
+
+def _split(target: Target, y: HostArray, rows: HostArray, share: float | None, seed: int) -> HostArray:
+    share = min(_TEST_SHARE, _TEST_ROWS / len(rows)) if share is None else share
+    training = holdout.split(rows, y if isinstance(target, Classes) else None, share, seed)[0] if share else rows
+    if len(training) < 2:
+        raise ValueError("there must be at least two rows to train on")
+    return training
+
+
+def afresh(
+    loaded: Loaded,
+    wanted: str | int | None,
+    task: str | None,
+    uses: Mapping[str, Sequence[str | int]],
+    share: float | None,
+    seed: int,
+    from_file: bool,
+) -> Prepared:
+    """`uses` gives the columns that the user wants "left out", or read as "category" or "number"."""
+    data = loaded.data
+    for note in data.notes:
+        warnings.warn(note, stacklevel=3)
+    name, cells = _target_cells(data, wanted)
+    reason = "as asked"
+    if task is None:
+        task, reason = infer_task(name, cells, not isinstance(data, Table) and data.labelled)
+    target = _classes(name, cells, from_file, reason) if task == "classification" else Values.of(name, cells)
+    y, present = target.read(cells)
+    rows = rows_with_target(name, present)
+    training = _split(target, y, rows, share, seed)
+    encoder: Encoder
+    if isinstance(data, Table):
+        forced = {data.column_name(column): use for use, columns in uses.items() for column in columns}
+        (encoder, columns, x), image = TableEncoder.fitted(data, name, training, forced, loaded.dates), False
+    elif any(uses.values()):
+        raise ValueError("only a table's columns can be left out, or read as categories or numbers")
+    else:
+        encoder, columns = MatrixEncoder.of(data), []
+        image = matrix.is_image(data, x := encoder.encode(data))
+    return Prepared(encoder, target, reason, columns, image, Examples(x, y).take(rows), np.searchsorted(rows, training))
+
+
+def _target_cells(data: Dataset, wanted: str | int | None) -> tuple[str, Cells | HostArray]:
+    if isinstance(data, Table):
+        name = data.column_name(-1 if wanted is None else wanted)
+        return name, data.columns[name]
+    if data.y is None:
+        raise ValueError(f"the data has inputs, but no targets{'' if wanted is None else f' named {quoted(wanted)}'}")
+    return wanted if isinstance(wanted, str) and data.named else "y", data.y
+
+
+def _classes(name: str, cells: Cells | HostArray, from_file: bool, reason: str) -> Classes:
+    if not isinstance(cells, Cells):
+        raise ValueError(f"classes need one label a row, but the targets have shape {cells.shape}")
+    target = Classes.of(name, cells, from_file)
+    if target.width < 2:
+        only = f"only the class {quoted(target.labels[0])}" if target.labels else "no values"
+        raise ValueError(f"the target {quoted(name)} has {only}; name another with --target")
+    if target.width > max(20, len(cells) / 2) and reason != "as asked":
+        raise ValueError(
+            f"the target {quoted(name)} has {target.width:,} different values in {len(cells):,} rows, and they are not "
+            "numbers; name another with --target"
+        )
+    return target
+
+
+def again(loaded: Loaded, earlier: Predictor, share: float | None) -> Prepared:
+    """With an earlier model's columns and labels. Rows that it held out stay held out."""
+    examples = earlier.examples(loaded)
+    if isinstance(earlier.target, Classes) and (new := int((examples.y < 0).sum())):
+        raise ValueError(f"{new:,} rows have a label that the model has no output for; train a new model")
+    rows = np.arange(len(examples.y))
+    trained = holdout.trained_rows(earlier.seen, holdout.row_hashes(*examples))
+    if trained is None or share == 0:
+        training = _split(earlier.target, examples.y, rows, share, earlier.network.seed)
+    else:
+        known = max(record.rows for record in earlier.seen if record.rows <= len(rows))
+        if len(added := rows[known:]):
+            trained[holdout.split(added, None, _TEST_SHARE if share is None else share, earlier.network.seed)[0]] = True
+        training = rows[trained]
+    return Prepared(earlier.encoder, earlier.target, "as before", [], False, examples, training)

@@ -1,0 +1,124 @@
+"""A whole table as a matrix of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from gpubp.tables import categories, features
+from gpubp.tables.features import Category, Feature
+from gpubp.tables.inference import Column, infer
+from gpubp.tables.table import Table, listed, name_key, quoted
+from gpubp_kernels.backend import HostArray
+
+_CHUNK_VALUES = 1 << 19
+_DENSE_VALUES = 1 << 27  # a larger matrix, if it is mostly one-hot, is sparse
+_MAX_RAMPS, _ROWS_PER_RAMP, _RAMP_INPUTS, _RAMP_VALUES = 32, 400, 256, 1 << 26
+
+
+@dataclass(frozen=True)
+class TableEncoder:
+    names: tuple[str, ...]  # all columns of the training table, the target too
+    has_header: bool
+    features: tuple[Feature, ...]
+
+    @staticmethod
+    def fitted(
+        table: Table, target: str, rows: HostArray, forced: Mapping[str, str], dates: str | None
+    ) -> tuple[TableEncoder, list[Column], Any]:
+        """The encoder that the training `rows` give, what it does with each column, and all rows encoded."""
+        others = {name: cells for name, cells in table.columns.items() if name != target}
+        # Ramps let a network bend sharply along a column. They need rows to learn from, and they cost time and memory.
+        ramps = min(
+            _MAX_RAMPS,
+            len(rows) // _ROWS_PER_RAMP,
+            min(_RAMP_INPUTS, _RAMP_VALUES // len(table)) // max(1, len(others)),
+        )
+        columns = [infer(name, cells, rows, forced.get(name), dates, ramps) for name, cells in others.items()]
+        # In order of name, so that the order of the file's columns changes nothing.
+        used = sorted((column for column in columns if column.feature), key=lambda column: name_key(column.name))
+        if not used:
+            reasons = "".join(f"; {quoted(column.name)} was left out ({column.detail})" for column in columns[:5])
+            remedy = ". Keep one with --numbers or --categories" if columns else ". Is --separator needed?"
+            raise ValueError(f"there is no column to learn {quoted(target)} from{reasons}{remedy}")
+        encoder = TableEncoder(tuple(table.columns), table.has_header, tuple(c.feature for c in used if c.feature))
+        x = encoder._matrix([column.values for column in used], len(table))
+        return encoder, [column._replace(values=None) for column in columns], x
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    def aligned(self, table: Table, target: str) -> Table:
+        """`table` under the training table's names. Columns match by name, or by position if there were none."""
+        given = list(table.columns)
+        if not self.has_header and not {feature.name for feature in self.features} <= set(
+            given if table.has_header else ()
+        ):
+            names = [name for name in self.names if name != target or len(given) == len(self.names)]
+            if len(given) != len(names):
+                raise ValueError(
+                    f"the table has {len(given)} columns, but the model was trained on {len(self.names)} unnamed ones, "
+                    "of which only the target may be left out"
+                )
+            return Table(dict(zip(names, table.columns.values(), strict=True)))
+        by_key: dict[str, list[str]] = {}
+        for name in set(given) - set(self.names):
+            by_key.setdefault(name_key(name), []).append(name)
+        found = {
+            name: table.columns[alike[0]]
+            for name in self.names
+            if len(alike := [name] if name in table.columns else by_key.get(name_key(name), [])) == 1
+        }
+        if missing := [feature.name for feature in self.features if feature.name not in found]:
+            cause = "" if table.has_header else ": it has no header"
+            raise ValueError(f"the table lacks the column{'s' * (len(missing) > 1)} {listed(missing)}{cause}")
+        return Table(found)
+
+    def encode(self, table: Table, dates: str | None) -> Any:
+        """`table` is aligned."""
+        return self._matrix([feature.read(table.columns[feature.name], dates) for feature in self.features], len(table))
+
+    def _matrix(self, values: Sequence[Any], rows: int) -> Any:
+        stored = sum(1 if isinstance(feature, Category) else feature.width for feature in self.features)
+        if rows * self.width > _DENSE_VALUES and 4 * stored < self.width:
+            return self._sparse(values, rows, stored)
+        x = np.empty((rows, self.width), np.float32)
+        size = max(1024, _CHUNK_VALUES // self.width)
+        work = np.empty((self.width, min(size, rows)), np.float32)
+        for first in range(0, rows, size):
+            chunk, start = work[:, : min(size, rows - first)], 0
+            for feature, column in zip(self.features, values, strict=True):
+                feature.expand(column[first : first + size], chunk[start : start + feature.width])
+                start += feature.width
+            x[first : first + size] = chunk.T
+        return x
+
+    def _sparse(self, values: Sequence[Any], rows: int, stored: int) -> Any:
+        from scipy.sparse import csr_array
+
+        data, places = np.empty((stored, rows), np.float32), np.empty((stored, rows), np.int32)
+        slot = start = 0
+        for feature, column in zip(self.features, values, strict=True):
+            if isinstance(feature, Category):
+                data[slot], places[slot] = column != categories.UNKNOWN, start + np.maximum(column, 0)
+                slot += 1
+            else:
+                feature.expand(column, data[slot : slot + feature.width])
+                places[slot : slot + feature.width] = start + np.arange(feature.width)[:, None]
+                slot += feature.width
+            start += feature.width
+        x = csr_array((data.T.ravel(), places.T.ravel(), np.arange(rows + 1) * stored), (rows, self.width))
+        x.eliminate_zeros()
+        return x
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "table"} | asdict(self)
+
+    @staticmethod
+    def restore(description: dict[str, Any]) -> TableEncoder:
+        restored = tuple(map(features.restore, description["features"]))
+        return TableEncoder(tuple(map(str, description["names"])), bool(description["has_header"]), restored)

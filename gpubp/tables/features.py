@@ -1,0 +1,155 @@
+"""How one column becomes inputs. A feature is plain data, fitted on the training rows and stored in the model file."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpubp.tables import categories
+from gpubp.tables.dates import read_dates
+from gpubp.tables.numbers import Reading, describe_strays, read_numbers
+from gpubp.tables.table import Cells, counted, listed, quoted
+from gpubp_kernels.backend import HostArray
+
+CLIP = 3.0  # scaled values approach this smoothly, as in RealMLP, so that an outlier cannot swamp a row
+FAR = 1e6  # scaled values are cut here first, which keeps their squares finite
+_CYCLES = (1.0, 7.0, 365.2425)  # days
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A column of numbers, or of dates as days since 1970. An empty cell becomes the median, `centre`.
+
+    With s = (value - centre) / scale, the inputs are s / sqrt(1 + (s / CLIP)^2); a ramp from 0 to 1 between each two
+    `knots` of s (a piecewise-linear encoding); the sine and cosine of each of `cycles`; and, if `flag`, 1 for empty.
+    """
+
+    name: str
+    kind: str  # "number" or "date"
+    style: str  # the unit of numbers, or the order of dates
+    decimal: str | None
+    centre: float
+    scale: float
+    knots: tuple[float, ...]
+    cycles: tuple[float, ...]
+    flag: bool
+
+    @staticmethod
+    def fitted(name: str, kind: str, reading: Reading, values: HostArray, ramps: int) -> Quantity:
+        """`values` are those of some training rows; at least two differ, or one is empty."""
+        present = np.sort(values[~np.isnan(values)])
+        low, first, centre, third, high = np.quantile(present / 2, [0, 0.25, 0.5, 0.75, 1]).tolist()
+        scale = min(2 * (third - first) or high - low or 1.0, float(np.finfo(np.float64).max))
+        with np.errstate(over="ignore"):
+            knots = np.clip(
+                (present[np.linspace(0, len(present) - 1, ramps + 1).astype(int)] - 2 * centre) / scale, -FAR, FAR
+            )
+        knots = np.unique(knots.round(6))
+        cycles = [
+            cycle
+            for cycle in (_CYCLES if kind == "date" else ())
+            if present[-1] - present[0] >= 0.9 * cycle and len(np.unique((present % cycle).round(3))) > 2
+        ]
+        kept = tuple(knots.tolist()) if len(knots) > 2 else ()
+        return Quantity(
+            name,
+            kind,
+            reading.style,
+            reading.decimal,
+            2 * centre,
+            scale,
+            kept,
+            tuple(cycles),
+            len(present) < len(values),
+        )
+
+    @property
+    def width(self) -> int:
+        return max(1, len(self.knots)) + 2 * len(self.cycles) + self.flag
+
+    def read(self, cells: Cells, dates: str | None) -> HostArray:
+        if self.kind == "date":
+            reading = read_dates(self.name, cells, dates or self.style)
+        else:
+            reading = read_numbers(self.name, cells, self.style, self.decimal)
+        if count := len(reading.strays):
+            unit = f" in {quoted(self.style)}" if self.style and self.kind == "number" else ""
+            strays = describe_strays(cells, reading.strays)
+            problem = f"column {quoted(self.name)} should hold {self.kind}s{unit}, but has {strays}"
+            if count > 1 and np.isnan(reading.values).all():
+                raise ValueError(problem)
+            warnings.warn(f"{problem}: read as empty", stacklevel=2)
+        return reading.values
+
+    def expand(self, values: HostArray, out: HostArray) -> None:
+        """Fill `out`, which is (width, rows)."""
+        empty = np.isnan(values)
+        values = np.where(empty, self.centre, values)
+        with np.errstate(over="ignore"):
+            s = np.clip((values - self.centre) / self.scale, -FAR, FAR).astype(np.float32)
+        out[0] = s / np.sqrt(1 + s * s / CLIP**2)
+        if self.knots:
+            ramps, (starts, slopes) = out[1 : len(self.knots)], self.ramps()
+            np.subtract(s, starts[:, None], out=ramps)
+            ramps *= slopes[:, None]
+            np.clip(ramps, 0, 1, out=ramps)
+        for index, cycle in enumerate(self.cycles):
+            angle, row = (values % cycle * (2 * np.pi / cycle)).astype(np.float32), max(1, len(self.knots)) + 2 * index
+            out[row], out[row + 1] = np.sin(angle), np.cos(angle)
+        if self.flag:
+            out[-1] = empty
+
+    def ramps(self) -> tuple[HostArray, HostArray]:
+        """Where each starts, and its slope."""
+        return np.array(self.knots[:-1], np.float32), (1 / np.diff(self.knots)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Category:
+    """One input for each level. A rare or new category has them all 0."""
+
+    name: str
+    kind: str  # "category"
+    levels: tuple[str, ...]
+    complete: bool  # every category of the training rows has its level
+
+    @property
+    def width(self) -> int:
+        return len(self.levels)
+
+    def read(self, cells: Cells, dates: str | None) -> HostArray:
+        places = categories.indices(cells, self.levels)
+        if self.complete and len(rows := np.flatnonzero(places == categories.UNKNOWN)):
+            new = [level for level in categories.tally(cells.take(rows)) if level != categories.MISSING]
+            if new:
+                warnings.warn(
+                    f"column {quoted(self.name)} has {counted(len(new), 'new value')}: {listed(new, 3)}",
+                    stacklevel=2,
+                )
+        return places
+
+    def expand(self, places: HostArray, out: HostArray) -> None:
+        out[:] = 0
+        rows = np.flatnonzero(places != categories.UNKNOWN)
+        out[places[rows], rows] = 1
+
+
+Feature = Quantity | Category
+
+
+def restore(description: dict[str, Any]) -> Feature:
+    """Raises ValueError, TypeError or LookupError for what `dataclasses.asdict` could not have given."""
+    name, kind = str(description["name"]), description["kind"]
+    if kind == "category":
+        return Category(name, kind, tuple(map(str, description["levels"])), bool(description["complete"]))
+    centre, scale = float(description["centre"]), float(description["scale"])
+    knots, cycles = (tuple(map(float, description[key])) for key in ("knots", "cycles"))
+    finite = all(map(math.isfinite, (centre, scale, *knots, *cycles)))
+    if kind not in ("number", "date") or not finite or min((scale, *cycles, *np.diff(knots))) <= 0:
+        raise ValueError(f"its record of column {quoted(name)} is impossible")
+    style, decimal = str(description["style"]), description["decimal"]
+    return Quantity(name, kind, style, decimal, centre, scale, knots, cycles, bool(description["flag"]))

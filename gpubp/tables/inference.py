@@ -1,0 +1,167 @@
+"""What each column is: a number, a date, a category, or something to leave out. Only training rows have a say."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubp.tables import categories
+from gpubp.tables.dates import is_date, read_dates
+from gpubp.tables.features import Category, Feature, Quantity
+from gpubp.tables.numbers import Reading, describe_strays, read_numbers, spelled
+from gpubp.tables.table import Cells, counted, is_no_value, listed, name_words, number_text, quoted
+from gpubp_kernels.backend import HostArray
+
+MAX_LEVELS = 1000
+_FEW_LEVELS = 32  # with more than this, a level needs _COMMON rows
+_COMMON = 5
+_SAMPLE_ROWS = 20_000
+_ID_WORDS = {"id", "uid", "uuid", "guid", "key", "idx", "rownames", "rowid"}
+_SERIAL_WORDS = {"no", "nr", "num", "number", "index", "unnamed", "row", "serial"}
+_CODE_WORDS = {"zip", "zipcode", "postcode", "code"}
+_MEASURE_WORDS = {"year", "age", "time", "day", "days", "week", "month", "hour", "step", "t", "x", "n", "size"}
+
+
+class Column(NamedTuple):
+    """What was done with a column."""
+
+    name: str
+    use: str  # "number", "date", "category" or "left out"
+    detail: str
+    feature: Feature | None = None
+    values: HostArray | None = None  # what `feature.read` gives for all rows
+    warning: str | None = None
+
+
+def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, dates: str | None, ramps: int) -> Column:
+    """`rows` are the training rows, in order. `forced` is a use that the user asked for."""
+    if forced == "left out":
+        return Column(name, "left out", "as asked")
+    sample = cells.take(rows if len(rows) <= _SAMPLE_ROWS else np.sort(_spread(rows)))
+    kind = forced or _kind(sample)
+    if kind == "category":
+        return _category(name, cells, rows, sample, forced is not None)
+    reading = read_dates(name, cells, dates) if kind == "date" else read_numbers(name, cells)
+    values = reading.values[rows]
+    if (
+        len(values) > _SAMPLE_ROWS
+        and _varies(some := _spread(values))
+        and np.isnan(some).any() == np.isnan(values).any()
+    ):
+        fit_on = some
+    else:
+        fit_on = values
+    if np.isnan(values).all():
+        return Column(name, "left out", "no numbers" if len(reading.strays) else "empty")
+    if not _varies(fit_on) and not np.isnan(fit_on).any():
+        return Column(name, "left out", "constant")
+    if kind == "number" and not forced and not reading.style and (fit_on == np.floor(fit_on))[~np.isnan(fit_on)].all():
+        if _is_identifier(name, values):
+            return Column(name, "left out", "identifier")
+        if set(name_words(name)[-1:]) & (_ID_WORDS | _CODE_WORDS) and len(np.unique(fit_on)) > 2:
+            return _category(name, cells, rows, sample, True)
+    feature = Quantity.fitted(name, kind, reading, fit_on, ramps)
+    return _quantity(feature, cells, reading, values)
+
+
+def _spread(values: HostArray) -> HostArray:
+    """A sample that follows no period in the rows."""
+    return values[np.random.default_rng(0).choice(len(values), _SAMPLE_ROWS, replace=False)]
+
+
+def _varies(values: HostArray) -> bool:
+    return bool(np.fmin.reduce(values) < np.fmax.reduce(values))
+
+
+def _kind(sample: Cells) -> str:
+    plain = sample.numbers[~np.isnan(sample.numbers)]
+    counts = {word: n for word, n in zip(sample.words, sample.counts().tolist(), strict=True) if not is_no_value(word)}
+    filled = len(plain) + sum(counts.values())
+    if not counts:
+        return "number" if filled else "category"
+    numbers = {word: number for word in counts if (number := spelled(word))}
+    units = Counter({"": len(plain)})
+    for word, number in numbers.items():
+        units[number.unit] += counts[word]
+    unit = units.most_common(1)[0][0]
+    strays = {word: n for word, n in counts.items() if word not in numbers or numbers[word].unit not in ("", unit)}
+    unread, distinct = sum(strays.values()), len(np.unique(plain)) + len(counts) - len(strays)
+    if 2 * unread <= filled and (unread <= max(1, filled / 20) or (len(strays) <= 5 and distinct > 20)):
+        return "number"
+    probes = list(counts)[:: len(counts) // 100 + 1]
+    dated = sum(counts[word] for word in probes if is_date(word)) / sum(counts[word] for word in probes)
+    return "date" if dated * (filled - len(plain)) >= min(0.9 * filled, max(filled - 1, 0.6 * filled)) else "category"
+
+
+def _is_identifier(name: str, values: HostArray) -> bool:
+    """Whole numbers that count the rows, or that are named as identifiers and seldom repeat."""
+    words, values = name_words(name), values[~np.isnan(values)]
+    if len(values) < 10 or set(words) & _MEASURE_WORDS:
+        return False
+    steps = np.diff(values[:_SAMPLE_ROWS])
+    if (
+        np.mean((steps >= 1) & (steps <= 3)) >= 0.95
+        and np.median(steps) == 1
+        and len(np.unique(values[:_SAMPLE_ROWS])) > 31
+    ):
+        return True
+    share = len(np.unique(values)) / len(values) if len(np.unique(values[:100])) >= min(len(values), 100) / 2 else 0
+    if words and words[-1] in _ID_WORDS:
+        return share > 0.5
+    return share == 1 and (bool(set(words) & _SERIAL_WORDS) or np.ptp(values) < 2 * len(values))
+
+
+def _quantity(feature: Quantity, cells: Cells, reading: Reading, values: HostArray) -> Column:
+    if feature.kind == "date":
+        first, last = (np.datetime64(int(np.floor(day)), "D") for day in (np.nanmin(values), np.nanmax(values)))
+        parts, median = [f"{first} to {last}"], "the median"
+        if cycles := [{1: "day", 7: "week"}.get(int(cycle), "year") for cycle in feature.cycles]:
+            parts.append(f"with the time of {', '.join(cycles)}")
+    else:
+        unit = f" in {quoted(feature.style)}" if feature.style else ""
+        parts, median = (
+            [f"{_short(np.nanmin(values))} to {_short(np.nanmax(values))}{unit}"],
+            f"the median, {_short(feature.centre)}",
+        )
+    if empty := int(np.isnan(reading.values).sum()):
+        parts.append(f"{counted(empty, 'empty cell')} set to {median}")
+    warning = None
+    if len(reading.strays):
+        parts.append(f"read as empty: {describe_strays(cells, reading.strays)}")
+        warning = f"in column {quoted(feature.name)}, {parts[-1]}"
+    return Column(feature.name, feature.kind, "; ".join(parts), feature, reading.values, warning)
+
+
+def _short(value: float) -> str:
+    return number_text(float(f"{value:.6g}"))
+
+
+def _category(name: str, cells: Cells, rows: HostArray, sample: Cells, forced: bool) -> Column:
+    seen = {level: count for level, count in categories.tally(sample).items() if level != categories.MISSING}
+    filled, once, warning = sum(seen.values()), sum(count == 1 for count in seen.values()), None
+    if not forced and 2 * np.isfinite(sample.numbers).sum() > filled:
+        strays = np.flatnonzero(cells.spread([not is_no_value(word) for word in cells.words], False))
+        warning = (
+            f"column {quoted(name)} is mostly numbers, but is read as text because of {describe_strays(cells, strays)}"
+        )
+    if not forced and len(seen) >= 5:
+        if sum(len(level.split()) for level in seen) >= 4 * len(seen) and 3 * once >= len(seen):
+            return Column(name, "left out", "free text", warning=warning)
+        if 2 * len(seen) > filled and (filled >= 30 or once == filled):
+            return Column(name, "left out", "identifier", warning=warning)
+    counts = categories.tally(sample if len(sample) == len(rows) else cells.take(rows))
+    if len(counts) < 2:
+        return Column(name, "left out", "empty" if categories.MISSING in counts else "constant")
+    common = [level for level, count in counts.items() if count >= (_COMMON if len(counts) > _FEW_LEVELS else 1)]
+    kept = set(sorted(common, key=lambda level: -counts[level])[:MAX_LEVELS])
+    if not kept - {categories.MISSING}:
+        return Column(name, "left out", f"no value is in {_COMMON} rows", warning=warning)
+    levels = tuple(level for level in counts if level in kept)
+    named = [level for level in levels if level != categories.MISSING]
+    parts = [listed(named, 4)]
+    if len(named) < len(levels):
+        parts.append(f"{counted(counts[categories.MISSING], 'empty training cell')} as one more")
+    if len(levels) < len(counts):
+        parts.append(f"{counted(len(counts) - len(levels), 'rare value')} as one more")
+    feature = Category(name, "category", levels, len(levels) == len(counts))
+    return Column(name, "category", "; ".join(parts), feature, categories.indices(cells, levels), warning)

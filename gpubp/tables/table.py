@@ -1,0 +1,170 @@
+"""A table as every reader gives it: named columns of cells, about which nothing has been decided."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gpubp_kernels.backend import HostArray
+
+MAX_COLUMNS = 50_000
+
+# "None" and "-" are no number and no date, but they can be a category.
+_MISSING = frozenset({"", "?", "na", "n/a", "nan", "nat", "<na>", "null", "\\n", "#n/a"})
+_NO_VALUE = _MISSING | {"none", "nil", "missing", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"}
+
+
+def clean(text: str) -> str:
+    """Text with one spelling for each character, and single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+def is_missing(text: str) -> bool:
+    return text.strip().lower() in _MISSING
+
+
+def is_no_value(text: str) -> bool:
+    return text.strip().lower() in _NO_VALUE
+
+
+def name_key(name: str) -> str:
+    """Column names with the same key match: `Body Mass`, `body_mass` and `bodyMass`."""
+    return re.sub(r"[\s_-]", "", clean(name).casefold())
+
+
+def name_words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", clean(name)).lower())
+
+
+def number_text(value: float) -> str:
+    return repr(float(value) + 0.0).removesuffix(".0")
+
+
+def quoted(text: object) -> str:
+    """A user's text for a message: short, and without control characters."""
+    text = str(text)
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    return ", ".join(map(quoted, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Blank names become `column3`, and repeats `name_2`."""
+    taken: dict[str, None] = {}
+    repeats: Counter[str] = Counter()
+    for position, given in enumerate(names):
+        name = base = " ".join(given.split()) or f"column{position}"
+        while name in taken:
+            repeats[base] += 1
+            name = f"{base}_{repeats[base] + 1}"
+        taken[name] = None
+    return list(taken)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column. A cell is a plain finite number, or else a word, or else empty."""
+
+    numbers: HostArray  # (rows,) float64; NaN where the cell is not one
+    codes: HostArray  # (rows,) int32 indices into `words`; -1 where the cell is not one
+    words: list[str]  # distinct, and as they were written
+    decimal: str | None = None  # the decimal mark, where the file shows it
+    originals: Sequence[Any] | HostArray | None = None  # each cell as the user wrote or passed it; kept for the target
+
+    @staticmethod
+    def of_numbers(values: Any) -> Cells:
+        numbers = np.array(values, np.float64)
+        infinite = np.isinf(numbers)
+        numbers[infinite] = np.nan
+        return Cells(numbers, np.where(infinite, np.int32(0), np.int32(-1)), ["infinity"] if infinite.any() else [])
+
+    @staticmethod
+    def of_words(numbers: HostArray, rows: HostArray, texts: Iterable[str], decimal: str | None = None) -> Cells:
+        """`texts` are the cells in `rows`."""
+        index: dict[str, int] = {}
+        codes = np.full(len(numbers), -1, np.int32)
+        codes[rows] = [index.setdefault(text, len(index)) for text in texts]
+        return Cells(numbers, codes, list(index), decimal)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: HostArray) -> Cells:
+        """Those rows, with only the words that they use."""
+        codes, words = self.codes[rows], self.words
+        if words:
+            used = np.flatnonzero(np.bincount(codes + 1, minlength=len(words) + 1)[1:])
+            renumber = np.full(len(words) + 1, -1, np.int32)
+            renumber[used] = np.arange(len(used))
+            codes, words = renumber[codes], [words[code] for code in used.tolist()]
+        return Cells(self.numbers[rows], codes, words, self.decimal)
+
+    def spread(self, per_word: Sequence[float], otherwise: Any = np.nan) -> HostArray:
+        """Each row's entry of `per_word`, and `otherwise` where its cell is no word."""
+        return np.where(self.codes < 0, otherwise, np.array([*per_word, 0])[self.codes])
+
+    def all_words(self) -> Cells:
+        """The same cells, with the plain numbers among the words."""
+        plain = ~np.isnan(self.numbers)
+        values, inverse = np.unique(self.numbers[plain], return_inverse=True)
+        codes = self.codes.copy()
+        codes[plain] = inverse + len(self.words)
+        words = [*self.words, *map(number_text, values.tolist())]
+        return replace(self, numbers=np.full(len(self), np.nan), codes=codes, words=words)
+
+    def counts(self) -> HostArray:
+        """How often each word occurs."""
+        return np.bincount(self.codes + 1, minlength=len(self.words) + 1)[1:]
+
+    def text(self, row: int) -> str:
+        if self.originals is not None:
+            return str(self.originals[row])
+        if self.codes[row] >= 0:
+            return self.words[int(self.codes[row])]
+        return "" if np.isnan(self.numbers[row]) else number_text(self.numbers[row])
+
+
+@dataclass
+class Table:
+    columns: dict[str, Cells]
+    has_header: bool = True  # if not, the names are column0, column1, ...
+    notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def column_name(self, wanted: str | int) -> str:
+        names = list(self.columns)
+        if (position := find_column(names, wanted)) is not None:
+            return names[position]
+        if not self.has_header:
+            raise ValueError(
+                f"there is no column {quoted(wanted)}: the table seems to have no header, so give a position from 0 "
+                f"to {len(names) - 1}, or use --header yes"
+            )
+        raise ValueError(f"there is no column {quoted(wanted)}; the columns are {listed(names, 20)}")
+
+
+def find_column(names: Sequence[str], wanted: str | int) -> int | None:
+    """By exact name, else by the name's key, else by position, where -1 is the last."""
+    if isinstance(wanted, str):
+        if wanted in names:
+            return names.index(wanted)
+        if re.fullmatch(r"-?[0-9]{1,9}", wanted):
+            return find_column(names, int(wanted))
+        key = name_key(wanted)
+        alike = [position for position, name in enumerate(names) if name_key(name) == key]
+        return alike[0] if len(alike) == 1 else None
+    return wanted % len(names) if -len(names) <= wanted < len(names) else None
