@@ -1,5 +1,7 @@
 """Feed-forward networks, trained by explicit backpropagation on fused CPU and CUDA kernels."""
 
+from typing import TYPE_CHECKING
+
 from gpubp import ops
 from gpubp.activations import Activation
 from gpubp.costs import Cost
@@ -16,6 +18,19 @@ from gpubp.results import Evaluation, Gradients
 from gpubp.schedules import Cosine, OnPlateau, Step, Warmup
 from gpubp.stopping import EarlyStopping
 
+if TYPE_CHECKING:
+    from gpubp.estimators import MLPClassifier, MLPRegressor
+else:
+
+    def __getattr__(name: str) -> type:
+        """The estimators are imported on first use, as scikit-learn takes about a second."""
+        if name not in ("MLPClassifier", "MLPRegressor"):
+            raise AttributeError(f"module 'gpubp' has no attribute {name!r}")
+        from gpubp import estimators
+
+        return getattr(estimators, name)
+
+
 __all__ = [
     "LBFGS",
     "SGD",
@@ -30,6 +45,8 @@ __all__ = [
     "Evaluation",
     "Gradients",
     "History",
+    "MLPClassifier",
+    "MLPRegressor",
     "Network",
     "OnPlateau",
     "Predictor",

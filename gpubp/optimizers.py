@@ -108,7 +108,10 @@ class Adam(Optimizer):
         mean = beta1 * moments[0] + (1 - beta1) * g
         square = beta2 * moments[1] + (1 - beta2) * g * g
         root = ops.sqrt(1 - beta2**t)  # the bias corrections, arranged to leave one root and one division per weight
-        return w - lr * root / (1 - beta1**t) * mean / (ops.sqrt(square) + self.eps * root), mean, square
+        return w - lr * root / (1 - beta1**t) * mean / (ops.sqrt(square) + self._epsilon(root)), mean, square
+
+    def _epsilon(self, root: Expr) -> Expr | float:
+        return self.eps * root
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from gpubp_kernels.backend import Array, HostArray, is_sparse, to_host
 
 _CHUNK_VALUES = 1 << 16  # stays in the cache between passes
 _NOISE = 16 * np.finfo(np.float64).eps  # a spread this small beside the mean is rounding, as in 0.1 + 0.2 against 0.3
+_FLOAT32_REACH = 1000  # in deviations from 0: further out, float32 rounds by about 1e-4 of a deviation or more
 
 
 @np.errstate(all="ignore")
@@ -57,6 +58,12 @@ def deviation(mean: HostArray, variance: HostArray) -> HostArray:
     """The standard deviation, or 1 for a constant."""
     root = np.sqrt(variance)
     return np.where(root <= _NOISE * abs(mean), 1, root)
+
+
+def needs_float64(centre: HostArray, factor: HostArray) -> bool:
+    """Whether float32 lacks the digits (for timestamps, say) or the range for some column's raw values."""
+    size = abs(factor)
+    return bool(((abs(centre) * size > _FLOAT32_REACH) | (size > 1e30) | ((size < 1e-30) & (size > 0))).any())
 
 
 @np.errstate(all="ignore")  # the engine reports a value that is not finite

@@ -28,8 +28,7 @@ def with_class_weights(weight: HostArray | None, value: Any, data: Data, cost: C
     if isinstance(value, str):
         if value != "balanced":
             raise ValueError(f"class_weight must be 'balanced', a dict or one weight for each class, not {value!r}")
-        totals = np.bincount(classes, weight, count)
-        table = totals.sum() / max(np.count_nonzero(totals), 1) / np.where(totals > 0, totals, 1)
+        table = balanced(classes, weight, count)
     elif isinstance(value, Mapping):
         table, minus_one_is_a_class = np.ones(count), n_out == 1 and cost.targets == "sign"
         for label, factor in value.items():
@@ -44,6 +43,12 @@ def with_class_weights(weight: HostArray | None, value: Any, data: Data, cost: C
         table = np.array([non_negative("a class's weight", factor) for factor in table.astype(np.float64).tolist()])
     result: HostArray = table[classes] if weight is None else table[classes] * weight
     return result
+
+
+def balanced(classes: HostArray, weight: HostArray | None, count: int) -> HostArray:
+    """A weight for each of `count` classes that gives those present the same total, and leaves the sum as it is."""
+    totals = np.bincount(classes, weight, count)
+    return np.asarray(totals.sum() / max(int(np.count_nonzero(totals)), 1) / np.where(totals > 0, totals, 1))
 
 
 def attach(data: Data, weight: HostArray, dtype: np.dtype[Any]) -> tuple[Data, float]:

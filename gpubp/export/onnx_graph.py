@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from gpubp.activations import ACTIVATIONS, Activation
 from gpubp.network import Network
+from gpubp.scaling import needs_float64
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.formulas import Z
 from gpubp_kernels.symbolic.expr import Expr, evaluate, varies_along_row
@@ -15,7 +16,6 @@ from gpubp_kernels.symbolic.rewrite import lower
 
 _OPSET, _IR_VERSION = 18, 8  # a pair from 2022, which every maintained runtime reads
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
-_FLOAT32_REACH = 1000  # in deviations from 0: a centre further out would cost float32 input over 1e-4 of a deviation
 
 _WHOLE = {ACTIVATIONS[name].expression: name.capitalize() for name in ("relu", "sigmoid", "tanh", "softmax")}
 _OPERATORS = {
@@ -84,7 +84,7 @@ def build(net: Network, input_dtype: Any, affine: HostArray | None, metadata: Ma
     dtype = weights[0].dtype
     if sum(array.nbytes for array in weights + biases) > _MAX_BYTES:
         raise ValueError("an ONNX file holds at most 2 GiB of weights")
-    needed = np.dtype(np.float64) if _needs_float64(net.scaling) else dtype
+    needed = np.dtype(np.float64) if net.scaling is not None and needs_float64(*net.scaling) else dtype
     given = needed if input_dtype is None else np.dtype(input_dtype)
     if given not in (np.float32, np.float64):
         raise ValueError(f"input_dtype must be float32 or float64, not {given}")
@@ -100,7 +100,8 @@ def build(net: Network, input_dtype: Any, affine: HostArray | None, metadata: Ma
         a = graph.activation(f, graph.node("Gemm", a, *names, transB=1))
     result, width = dtype, net.layers[-1]
     if affine is not None:
-        result, width = np.result_type(given, dtype), affine.shape[1]
+        wide = needs_float64(affine[0], 1 / np.where(affine[1], affine[1], 1))
+        result, width = np.result_type(np.float64 if wide else given, dtype), affine.shape[1]
         a = graph.node("Mul", graph.cast(a, dtype, result), graph.constant(affine[1], result, "output_scale"))
         a = graph.node("Add", a, graph.constant(affine[0], result, "output_shift"))
     graph.nodes[-1].output[0] = "output"
@@ -117,11 +118,3 @@ def build(net: Network, input_dtype: Any, affine: HostArray | None, metadata: Ma
     )
     helper.set_model_props(model, dict(metadata))
     return model
-
-
-def _needs_float64(scaling: HostArray | None) -> bool:
-    """Whether float32 lacks the digits (for timestamps, say) or the range for some column."""
-    if scaling is None:
-        return False
-    centre, factor = abs(scaling)
-    return bool(((centre * factor > _FLOAT32_REACH) | (factor > 1e30) | ((factor < 1e-30) & (factor > 0))).any())

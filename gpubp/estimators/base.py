@@ -1,0 +1,336 @@
+"""What the classifier and the regressor share."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from abc import ABC, abstractmethod
+from itertools import pairwise
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, _fit_context, is_regressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+from sklearn.utils import assert_all_finite, check_random_state, column_or_1d
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from gpubp import export
+from gpubp.costs import Cost
+from gpubp.devices import PRECISIONS
+from gpubp.estimators.raw import RawView
+from gpubp.estimators.solvers import Monitor, make_optimizer
+from gpubp.lbfgs import LBFGS
+from gpubp.network import Network
+from gpubp_kernels.backend import HostArray
+
+ADDED_CONSTRAINTS = {
+    "device": [str],
+    "precision": [StrOptions({"auto", *PRECISIONS})],
+    "dropout": [Interval(Real, 0, 1, closed="left"), "array-like"],
+    "standardize": ["boolean"],
+}
+_DTYPES = (np.float64, np.float32, np.uint8)  # any other becomes the first
+_AUTO_BATCH = 200
+_LBFGS_FAILURES = {
+    None: "max_iter was reached",
+    "evaluations": "max_fun was reached",
+    "stalled": "the line search found no lower loss",
+}
+
+
+class Rows(NamedTuple):
+    """Rows as the network takes them."""
+
+    X: Any
+    y: HostArray
+    sample_weight: HostArray | None
+    class_weight: HostArray | None  # by class index
+
+    def take(self, index: HostArray) -> Rows:
+        weight = None if self.sample_weight is None else self.sample_weight[index]
+        return Rows(self.X[index], self.y[index], weight, self.class_weight)
+
+    @property
+    def weight(self) -> HostArray | None:
+        """Both weights together."""
+        if self.class_weight is None:
+            return self.sample_weight
+        by_class: HostArray = self.class_weight[self.y]
+        return by_class if self.sample_weight is None else by_class * self.sample_weight
+
+
+class BaseMLP(BaseEstimator, ABC):
+    _raw: RawView
+    _monitor: Monitor | None
+    loss_curve_: list[float]
+    _device: str  # the `device` that the network was last sent to
+    _dtype: np.dtype[Any]  # of the results
+
+    def _keep(self, parameters: dict[str, Any]) -> None:
+        """Store a constructor's `locals()` untouched, as scikit-learn asks."""
+        self.__dict__.update((name, value) for name, value in parameters.items() if name != "self")
+
+    @abstractmethod
+    def _learn_targets(self, y: Any, weight: HostArray | None, incremental: bool) -> None:
+        """Set `n_outputs_`, `out_activation_` and whatever `_encode` needs, from the first targets."""
+
+    @abstractmethod
+    def _encode(self, X: Any, y: Any, weight: HostArray | None, incremental: bool) -> Rows: ...
+
+    @abstractmethod
+    def _objective(self) -> tuple[str | Cost, HostArray | None]:
+        """The network's cost, and `RawView`'s `last`."""
+
+    def _strata(self, y: HostArray, n_held_out: int) -> HostArray | None:
+        return None
+
+    def _loss(self, cost: float, net: Network, weight: float) -> float:
+        """scikit-learn's loss, from the network's cost on batches of about this `weight`."""
+        return cost
+
+    # Fitting
+
+    @_fit_context(prefer_skip_nested_validation=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on X and y, from new weights unless `warm_start` is set."""
+        return self._fit(X, y, sample_weight, incremental=False)
+
+    def _is_stochastic(self) -> bool:
+        if self.solver == "lbfgs":
+            raise AttributeError("partial_fit is only available for stochastic optimizers. lbfgs is not stochastic.")
+        return True
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Self:
+        hidden = list(self.hidden_layer_sizes) if np.iterable(self.hidden_layer_sizes) else [self.hidden_layer_sizes]
+        if any(size <= 0 for size in hidden):
+            raise ValueError(f"hidden_layer_sizes must be > 0, got {hidden}.")
+        if incremental and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        first = not (self.__sklearn_is_fitted__() and (self.warm_start or incremental))
+        X, y = self._checked(X, y, first)
+        if sample_weight is not None:
+            if incremental and not np.any(sample_weight) and np.shape(sample_weight) in ((), X.shape[:1]):
+                return self
+            sample_weight = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        if first:
+            self.__dict__.pop("_raw", None)  # should the rest fail, old weights must not answer for new labels
+            self._learn_targets(y, sample_weight, incremental)
+        rows = self._encode(X, y, sample_weight, incremental)
+        if incremental and rows.class_weight is not None and not np.any(rows.weight):
+            return self
+
+        layers = X.shape[1], *hidden, self.n_outputs_
+        if first:
+            self._start(rows, layers)
+        net = self._raw.network_to_train()
+        if net.layers != layers or self.activation != self._activation:
+            raise ValueError(
+                f"the fitted network has layers {net.layers} and activation {self._activation!r}, "
+                f"so it cannot carry on with {layers} and {self.activation!r}"
+            )
+        if self.device != self._device:
+            net.to(self.device)
+            self._device = self.device
+        if not incremental:
+            net.reset_optimizer()
+        if self.solver != "lbfgs":
+            self._descend(net, rows, incremental)
+        else:
+            self._minimise(net, rows)
+        return self
+
+    def _checked(self, X: Any, y: Any, first: bool) -> tuple[Any, Any]:
+        plain_y = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "fiu"
+        if not first and plain_y and self._is_plain(X) and len(X) == len(y):
+            with np.errstate(all="ignore"):
+                if math.isfinite(X.sum() + y.sum()):
+                    return X, y
+        numeric = is_regressor(self)
+        X, y = validate_data(
+            self, X, y, accept_sparse="csr", multi_output=True, y_numeric=numeric, dtype=_DTYPES, reset=first
+        )
+        return X, column_or_1d(y, warn=True) if y.ndim == 2 and y.shape[1] == 1 else y
+
+    def _is_plain(self, X: Any) -> bool:
+        """Whether scikit-learn's validation, which takes longer than a small batch, would only look for NaN."""
+        if type(X) is not np.ndarray or hasattr(self, "feature_names_in_"):
+            return False
+        return X.ndim == 2 and X.dtype.char in "fd" and X.shape[1] == self.n_features_in_ and len(X) > 0
+
+    def _start(self, rows: Rows, layers: tuple[int, ...]) -> None:
+        """Make the network, with the initial weights that scikit-learn draws from the same `random_state`."""
+        random, weights, biases = check_random_state(self.random_state), [], []
+        for n_in, n_out in pairwise(layers):
+            bound = math.sqrt((2 if self.activation == "logistic" else 6) / (n_in + n_out))
+            weights.append(random.uniform(-bound, bound, (n_in, n_out)).T)
+            biases.append(random.uniform(-bound, bound, n_out))
+        seed, self._split_seed = map(int, random.randint(2**31 - 1, size=2))
+        natural = "float32" if rows.X.dtype == np.float32 else "float64"
+        precision = natural if self.precision == "auto" else self.precision
+        (cost, last), activation = self._objective(), self.activation.replace("logistic", "sigmoid")
+        net = Network(layers, activation, cost, None, self.device, precision, seed=seed)
+        net.set_parameters(weights, biases)
+        if self.standardize:
+            net.standardize(rows.X, rows.sample_weight)
+        self._dtype = np.dtype("float64" if precision == "float64" else natural)
+        self._raw, self._monitor = RawView(net, last, self._dtype), None
+        self._activation, self._device, self._seen = self.activation, self.device, np.zeros(2)
+        self.n_layers_, self.n_iter_, self.t_ = len(layers), 0, 0
+        for name in ("loss_", "loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_"):
+            self.__dict__.pop(name, None)
+
+    def _descend(self, net: Network, rows: Rows, incremental: bool) -> None:
+        held_out = None
+        if self.early_stopping:
+            rows, held_out = self._split(rows)
+        count = rows.X.shape[0]
+        if self.batch_size != "auto" and self.batch_size > count:
+            warnings.warn("Got `batch_size` larger than sample size. It is going to be clipped", stacklevel=2)
+        if self._monitor is None:
+            self._monitor, self.loss_curve_ = Monitor(), []
+            self.best_loss_ = self.validation_scores_ = self.best_validation_score_ = None
+        monitor, self.n_iter_ = self._monitor, 0
+        if not incremental:
+            monitor.factor = 1.0
+        batch = min(count, _AUTO_BATCH if self.batch_size == "auto" else self.batch_size)
+        batch_weight = batch * (1 if rows.sample_weight is None else rows.sample_weight.mean())
+        try:
+            history = net.fit(
+                rows.X,
+                rows.y,
+                1 if incremental else self.max_iter,
+                batch,
+                make_optimizer(
+                    self.solver,
+                    self.learning_rate_init,
+                    self.momentum,
+                    self.nesterovs_momentum,
+                    (self.beta_1, self.beta_2),
+                    self.epsilon,
+                ),
+                self.alpha,
+                self.shuffle,
+                rows.sample_weight,
+                held_out and (held_out.X, held_out.y, held_out.weight),
+                dropout=self.dropout,
+                class_weight=rows.class_weight,
+                mean_weight=self._mean_class_weight(rows),
+                per_batch=True,
+                schedule=monitor if self.solver == "sgd" and self.learning_rate != "constant" else None,
+                callbacks=[lambda net, history: monitor.after_epoch(self, net, history, count, batch_weight)],
+            )
+            if not (incremental or history.stopped):
+                message = f"Maximum iterations ({self.max_iter}) reached and the optimization hasn't converged yet."
+                warnings.warn(f"Stochastic Optimizer: {message}", ConvergenceWarning, stacklevel=2)
+        except KeyboardInterrupt:
+            warnings.warn("Training interrupted by user.", stacklevel=2)
+        if held_out and monitor.best:
+            net.set_parameters(*monitor.best)
+
+    def _mean_class_weight(self, rows: Rows) -> float | None:
+        """Over all rows so far. A batch's own mean would undo most of the weight of a rare class."""
+        if rows.class_weight is None:
+            return None
+        by_class = rows.class_weight[rows.y]
+        shares = (by_class > 0) * (1.0 if rows.sample_weight is None else rows.sample_weight)
+        self._seen = self._seen + np.array([by_class @ shares, shares.sum()])
+        return float(self._seen[0] / self._seen[1]) if self._seen[1] else None
+
+    def _split(self, rows: Rows) -> tuple[Rows, Rows]:
+        """The same rows are held out at each warm start, so that none was ever trained on."""
+        count = rows.X.shape[0]
+        strata = self._strata(rows.y, math.ceil(self.validation_fraction * count))
+        kept, held_out = train_test_split(
+            np.arange(count), test_size=self.validation_fraction, random_state=self._split_seed, stratify=strata
+        )
+        if len(held_out) < 2:
+            raise ValueError(
+                "The validation set is too small. Increase 'validation_fraction' or the size of your dataset."
+            )
+        return rows.take(kept), rows.take(held_out)
+
+    def _minimise(self, net: Network, rows: Rows) -> None:
+        optimizer, weight = LBFGS(gradient_tol=self.tol, max_evaluations=self.max_fun), rows.weight
+        report = (lambda _, h: print(f"Iteration {len(h.cost)}, loss = {h.cost[-1]:.8f}")) if self.verbose else None
+        history = net.fit(
+            rows.X,
+            rows.y,
+            self.max_iter,
+            None,
+            optimizer,
+            self.alpha,
+            False,
+            weight,
+            dropout=self.dropout,
+            callbacks=report,
+        )
+        cost = net.evaluate(rows.X, rows.y, self.alpha, weight).cost
+        self.n_iter_, self.loss_ = (
+            len(history.cost),
+            self._loss(cost, net, len(rows.y) if weight is None else weight.sum()),
+        )
+        if history.stopped != "converged":
+            message = f"lbfgs failed to converge after {self.n_iter_} iteration(s): {_LBFGS_FAILURES[history.stopped]}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+    # The fitted model
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_raw" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _view(self) -> RawView:
+        if "_raw" not in vars(self):
+            check_is_fitted(self)
+        return self._raw
+
+    @property
+    def network_(self) -> Network:
+        """The network itself. It takes raw inputs; a regressor's gives standardised targets."""
+        return self._view().network_to_train()
+
+    @property
+    def coefs_(self) -> list[HostArray]:
+        """Each layer's weights (n_in, n_out), for raw inputs and targets."""
+        return self._view().layers()[0]
+
+    @coefs_.setter
+    def coefs_(self, arrays: Any) -> None:
+        self._view().replace(0, arrays)
+
+    @property
+    def intercepts_(self) -> list[HostArray]:
+        """Each layer's biases, for raw inputs and targets."""
+        return self._view().layers()[1]
+
+    @intercepts_.setter
+    def intercepts_(self, arrays: Any) -> None:
+        self._view().replace(1, arrays)
+
+    def _forward(self, X: Any) -> tuple[HostArray, np.dtype[Any]]:
+        """The network's outputs, and the type that results should have."""
+        net = self._view().network()
+        if not self._is_plain(X):
+            X = validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, ensure_all_finite=False, reset=False)
+        try:
+            return net.predict(X), np.promote_types(X.dtype, self._dtype)
+        except ValueError as error:
+            found = error
+        assert_all_finite(X, estimator_name=type(self).__name__, input_name="X")  # for scikit-learn's own message
+        raise found
+
+    def to_onnx(self, path: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
+        """`gpubp.to_onnx` of this estimator, scaling included."""
+        return export.to_onnx(self, path, **settings)
+
+    def to_torch(self) -> Any:
+        """`gpubp.to_torch` of this estimator, scaling included."""
+        return export.to_torch(self)

@@ -1,0 +1,106 @@
+"""scikit-learn's stochastic solvers: their updates where these differ from PyTorch's, and their rule for stopping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gpubp.history import History
+from gpubp.network import Network
+from gpubp.optimizers import SGD, Adam, Optimizer
+from gpubp.schedules import Schedule
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.symbolic.expr import Expr
+
+_LEAST_ADAPTIVE_RATE = 1e-6
+
+
+@dataclass(frozen=True)
+class SklearnSGD(Optimizer):
+    """The rate goes into the velocity, so a change of rate takes hold gradually."""
+
+    momentum: float = 0.9
+    nesterov: bool = True
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("velocity",)
+
+    def step(self, w: Expr, g: Expr, moments: Sequence[Expr], t: Expr, lr: Expr) -> Sequence[Expr]:
+        velocity = self.momentum * moments[0] - lr * g
+        return w + (self.momentum * velocity - lr * g if self.nesterov else velocity), velocity
+
+
+@dataclass(frozen=True)
+class SklearnAdam(Adam):
+    """Epsilon is added to the root before the bias correction, not after."""
+
+    def _epsilon(self, root: Expr) -> Expr | float:
+        return self.eps
+
+
+@lru_cache(maxsize=64)
+def make_optimizer(
+    solver: str, rate: float, momentum: float, nesterov: bool, betas: tuple[float, float], epsilon: float
+) -> Optimizer:
+    if solver == "adam":
+        return SklearnAdam(rate, betas, epsilon)
+    return SklearnSGD(rate, momentum, nesterov) if momentum else SGD(rate)
+
+
+class Monitor(Schedule):
+    """What is carried from epoch to epoch: the factor on the rate, the epochs without a gain, the best weights."""
+
+    def __init__(self) -> None:
+        self.factor = 1.0
+        self.best: tuple[list[HostArray], list[HostArray]] | None = None
+        self._waited = 0
+        self._least_cost = self._cost_at_best = np.inf  # on the validation rows
+
+    def factors(self, steps: HostArray, planned: range) -> HostArray:
+        return np.full(len(steps), self.factor)
+
+    def after_epoch(self, mlp: Any, net: Network, history: History, rows: int, batch_weight: float) -> bool:
+        """Record the epoch in the estimator's attributes, and say whether to stop."""
+        mlp.n_iter_, mlp.t_ = mlp.n_iter_ + 1, mlp.t_ + rows
+        mlp.loss_ = mlp._loss(history.cost[-1], net, batch_weight)
+        mlp.loss_curve_.append(mlp.loss_)
+        if mlp.verbose:
+            print(f"Iteration {mlp.n_iter_}, loss = {mlp.loss_:.8f}")
+        gained = self._validation_gained(mlp, net, history) if mlp.early_stopping else self._loss_gained(mlp)
+        self._waited = 0 if gained else self._waited + 1
+        if mlp.solver == "sgd" and mlp.learning_rate == "invscaling":
+            self.factor = (mlp.t_ + 1.0) ** -mlp.power_t
+        if self._waited <= mlp.n_iter_no_change:
+            return False
+        adaptive = mlp.solver == "sgd" and mlp.learning_rate == "adaptive"
+        if carry_on := adaptive and mlp.learning_rate_init * self.factor > _LEAST_ADAPTIVE_RATE:
+            self.factor, self._waited = self.factor / 5, 0
+        if mlp.verbose:
+            watched = "Validation score" if mlp.early_stopping else "Training loss"
+            action = f"Setting learning rate to {mlp.learning_rate_init * self.factor:f}" if carry_on else "Stopping."
+            print(f"{watched} did not improve by tol={mlp.tol:g} in {mlp.n_iter_no_change} epochs. {action}")
+        return not carry_on
+
+    def _loss_gained(self, mlp: Any) -> bool:
+        best = np.inf if mlp.best_loss_ is None else mlp.best_loss_
+        mlp.best_loss_ = min(best, mlp.loss_)
+        return bool(mlp.loss_ <= best - mlp.tol)
+
+    def _validation_gained(self, mlp: Any, net: Network, history: History) -> bool:
+        """Accuracy on a few rows stands still while a network learns, so a falling validation loss is a gain too."""
+        score, cost = (history.validation_r2 or history.validation_accuracy)[-1], history.validation_cost[-1]
+        if mlp.validation_scores_ is None:
+            mlp.validation_scores_, mlp.best_validation_score_ = [], -np.inf
+        mlp.validation_scores_.append(score)
+        if mlp.verbose:
+            print(f"Validation score: {score:f}")
+        gained = score >= mlp.best_validation_score_ + mlp.tol or cost <= self._least_cost - mlp.tol
+        self._least_cost = min(self._least_cost, cost)
+        if (score, -cost) > (mlp.best_validation_score_, -self._cost_at_best):
+            mlp.best_validation_score_, self._cost_at_best, self.best = score, cost, (net.weights, net.biases)
+        return bool(gained)
