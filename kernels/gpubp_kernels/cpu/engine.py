@@ -11,7 +11,7 @@ import numpy as np
 from gpubp_kernels import counters
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Steps
-from gpubp_kernels.cpu import compiler, epilogues, host, plan, processor, rows, threads, tiles
+from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, plan, processor, threads, tiles
 from gpubp_kernels.cpu.memory import Layout, Workspace, address
 from gpubp_kernels.cpu.records import FORWARD, GRADIENT, JOB, SCAN, TRAIN
 
@@ -20,15 +20,10 @@ _RESULTS = struct.Struct("qqqd")  # the job's last fields
 _WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
 _KEPT_WORKSPACES = 6
 _UNIT_SCALE = np.array([1.0, 0.0])
-_COMMON_KERNELS: tuple[compiler.Kernel, ...] = (
-    tiles.dense,
-    tiles.sparse,
-    tiles.count,
-    rows.shuffle,
-    processor.set_mode,
-    processor.relax,
-)
-_BACKWARD_KERNELS: tuple[compiler.Kernel, ...] = (tiles.transpose, epilogues.combine)
+_ALWAYS: tuple[compiler.Kernel, ...] = (gather.shuffle, processor.set_mode, processor.relax)
+_PRODUCTS: tuple[compiler.Kernel, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add, gather.prefetch)
+_BACKWARD: tuple[compiler.Kernel, ...] = (tiles.transpose, epilogues.measure)
+_step_work = lru_cache(maxsize=256)(plan.step_work)
 _kernel = lru_cache(maxsize=1024)(compiler.kernel)
 
 
@@ -46,7 +41,6 @@ class CpuEngine(Engine):
         self._threads, self._target = threads, target or host.target(architecture.dtype.itemsize)
         self._layout = Layout(architecture, self._target)
         self._slots = self._layout.allocate(1)
-        self._row_work = plan.row_work(architecture.sizes, self._target.lanes)
         self._workspaces: dict[Any, Workspace] = {}
 
     def read(self, slot: int) -> HostArray:
@@ -77,43 +71,40 @@ class CpuEngine(Engine):
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         cost, workspace = self._run(GRADIENT, data, np.array([scale, 0.0]))
-        assert workspace.gradient is not None
         return cost, self._layout.read(workspace.gradient[0])
 
     def _run(
         self, task: int, data: Data, factors: HostArray = _UNIT_SCALE, steps: Steps | None = None, outputs: Array = None
     ) -> tuple[float, Workspace]:
         x, y, weight, y_scale, y_shift, scaling = data
-        target, head, n_rows = self._target, self.architecture.head, x.shape[0]
+        target, formulas, n_rows = self._target, self.architecture.head, x.shape[0]
         batch, count, dropout = (n_rows, 1, ()) if steps is None else (steps.batch, len(factors), steps.dropout)
+        work = _step_work(self.architecture.sizes, batch, task, target.lanes)
         if isinstance(x, np.ndarray):
-            workspace = self._workspace(task, batch, dropout, None)
-            gather, lists = _kernel(rows.gather, target, x.itemsize, scaling is not None), (0, 0, 0)
+            workspace = self._workspace(task, batch, work, dropout, None)
+            bring, lists = _kernel(gather.gather, target, x.itemsize, scaling is not None), (0, 0, 0)
         else:
             if steps is None:
                 self.place(data)
-            indptr, indices = x.indptr.astype(x.indices.dtype, copy=False), np.ascontiguousarray(x.indices)
-            workspace = self._workspace(task, batch, dropout, x)
-            gather, lists = (
-                _numba_function("lists", "list_entries"),
-                (address(indptr), address(indices), indices.itemsize),
-            )
+            indptr, indices = np.ascontiguousarray(x.indptr, x.indices.dtype), np.ascontiguousarray(x.indices)
+            workspace = self._workspace(task, batch, work, dropout, x)
+            bring, lists = _numba_function("lists", "list_entries"), (address(indptr), address(indices), indices.itemsize)
             x = np.ascontiguousarray(x.data)
-        cost = 0
+        cost, targets = 0, (0, 0, 0)
         if y is not None and task != SCAN:
-            cost = _kernel(rows.head, target, head.cost, head.delta if task > FORWARD else None, y.ndim == 1)
+            cost = _kernel(head.cost, target, formulas.cost, formulas.delta if task > FORWARD else None, y.ndim == 1)
+            targets = address(y), y.nbytes // n_rows, address(weight)
         if steps is None:
             update, training = 0, (0, 0, 0, 0.0, 0, 0, 0, 0)
         else:
             update, table = _kernel(epilogues.update, target, steps.rule), steps.coefficients
             order = (0, 0, 0) if steps.epoch is None else (steps.epoch, *counters.order_domain(n_rows))
             training = (steps.start, address(table), 8 * table.shape[1], steps.clip, steps.key, *order)
-        work = batch * count * (self._row_work * (3 if task > FORWARD else 1) if task != SCAN else x.shape[1])
-        alone = workspace.slices == 1 or work < _WAKE_WORK
-        tallies = np.empty(workspace.slices * count)
+        alone = len(workspace.threads) == 1 or work * count < _WAKE_WORK
+        tallies = np.empty(len(workspace.threads) * count)
         _JOB.pack_into(
-            workspace.job, 0, task, gather, cost, update,
-            address(x), x.itemsize * x.shape[-1], n_rows, address(y) if cost else 0, address(weight), y_scale, y_shift,
+            workspace.job, 0, task, bring, cost, update,
+            address(x), x.itemsize * x.shape[-1], x.itemsize, n_rows, *targets, y_scale, y_shift,
             address(scaling), address(outputs), *lists, batch, count, address(factors), *training,
             self.steps, address(tallies), alone, workspace.ticket, 0, count, 0, 0.0,
         )  # fmt: skip
@@ -130,31 +121,24 @@ class CpuEngine(Engine):
             self.steps = before + stop
         return math.nan if failed else total, workspace
 
-    def _workspace(self, task: int, batch: int, dropout: tuple[float, ...], sparse: Any) -> Workspace:
+    def _workspace(self, task: int, batch: int, work: int, dropout: tuple[float, ...], sparse: Any) -> Workspace:
         target, backward, sizes = self._target, task > FORWARD, self.architecture.sizes
-        small = batch * self._row_work < 2000
-        limit = 1 if small else min(self._threads or host.available_threads(), threads.MAX_THREADS)
-        chosen = plan.choose(sizes, batch, backward, limit, target)
-        entries = (
-            None
-            if sparse is None
-            else 1 << min(sparse.nnz, chosen.chunk * int(np.diff(sparse.indptr).max())).bit_length()
-        )
-        key = chosen, backward, dropout, entries
+        limit = 1 if work < 2 * plan._SLICE_WORK else min(self._threads or host.available_threads(), threads.MAX_THREADS)
+        choice, entries = plan.choose(sizes, batch, task, limit, target, sparse is not None), None
+        if sparse is not None:
+            entries = 1 << min(sparse.nnz, choice.chunk * int(np.diff(sparse.indptr).max())).bit_length()
+        key = choice, task, dropout, entries
         if key in self._workspaces:
             return self._workspaces[key]
         if len(self._workspaces) == _KEPT_WORKSPACES:
             del self._workspaces[next(iter(self._workspaces))]
-        workspace = Workspace(self._layout, chosen, backward, entries)
+        workspace = Workspace(self._layout, choice, task, entries)
         workspace.plan["parameters"], workspace.plan["sleep"] = address(self._slots), threads.yield_address()
-        kernels = _COMMON_KERNELS + _BACKWARD_KERNELS * backward + (tiles.listed,) * (sparse is not None)
-        for write in kernels:
+        for write in _ALWAYS + _PRODUCTS + _BACKWARD * backward + (tiles.listed,) * (sparse is not None):
             workspace.plan[write.__name__] = _kernel(write, target)
-        if not backward:
-            workspace.plan["output"] = _kernel(rows.output, target, self.architecture.head.output)
-        for layer, unit, rate in zip(
-            workspace.layers, self.architecture.hidden, dropout or [0.0] * len(sizes), strict=False
-        ):
+        if task == FORWARD:
+            workspace.plan["output"] = _kernel(head.output, target, self.architecture.head.output)
+        for layer, unit, rate in zip(workspace.layers, self.architecture.hidden, dropout or [0.0] * len(sizes), strict=False):
             unit = unit.dropped if rate else unit
             layer["activate"] = _kernel(epilogues.activate, target, unit, backward and unit.slope_from_value is None)
             layer["hadamard"] = _kernel(epilogues.hadamard, target, unit) if backward else 0

@@ -95,17 +95,12 @@ def update(
     me.unsound |= (~all_sound.value).pack()
 
 
-def combine(
-    k: Writer, *, share: Value, offset: Value, size: Value, parts: Value, penalised: Value, measure: Value
-) -> None:
-    """Add the other slices' gradients to the first one's, and if `measure`, the penalised result's square to `norm`."""
+def measure(k: Writer, *, share: Value, offset: Value, vectors: Value, penalised: Value) -> None:
+    """Add to the slice's `norm` the squares of a piece of the stored gradient, with its penalty."""
     me, plan, _ = records_of(share)
-    gradient, weights, stride = plan.gradient + offset, plan.parameters + offset, plan.slot
-    with k.loop(parts - 1) as part, k.loop(size, k.width) as i:
-        k.store(gradient + i, k.load(gradient + i) + k.load(gradient + (part + 1) * stride + i))
-    with k.when(measure != 0):
-        penalty, norm = (penalised != 0).where(me.penalty, 0).to(k.real), Variable(k.full(0, DOUBLE))
-        with k.loop(size, k.width) as i:
-            g = k.load(weights + i).fma(penalty, k.load(gradient + i)).to(DOUBLE)
-            norm.value = g.fma(g, norm.value)
-        me.norm += norm.value.total()
+    gradient, weights = plan.gradient + offset, plan.parameters + offset
+    penalty, norm = (penalised != 0).where(me.penalty, 0).to(k.real), Variable(k.full(0, DOUBLE))
+    with k.loop(vectors * k.width, k.width) as i:
+        g = k.load(weights + i).fma(penalty, k.load(gradient + i)).to(DOUBLE)
+        norm.value = g.fma(g, norm.value)
+    me.norm += norm.value.total()

@@ -18,7 +18,7 @@ def list_entries(arguments: int) -> int:
     job, by_row, entry = job_at(plan.job), base + plan.inputs, base + plan.entries
     for i in range(rows):
         write(by_row + 8 * i, entry)
-        row = read(base + plan.order + 8 * i)
+        row = read(me.order + 8 * i)
         for position in range(_index(job, job.indptr, row), _index(job, job.indptr, row + 1)):
             write(entry, _index(job, job.indices, position))
             write(entry + 8, position)

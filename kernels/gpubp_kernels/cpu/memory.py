@@ -9,8 +9,8 @@ import numpy as np
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Architecture
 from gpubp_kernels.cpu.host import Target
-from gpubp_kernels.cpu.plan import Choice, panel_columns, round_up
-from gpubp_kernels.cpu.records import BLOCK_ROWS, JOB, LAYER, MASK_BITS, PANEL_VECTORS, PLAN, SLICE
+from gpubp_kernels.cpu.plan import Choice, cuts, panel_columns, round_up, row_work
+from gpubp_kernels.cpu.records import BLOCK_ROWS, FORWARD, JOB, LAYER, MASK_BITS, PANEL_VECTORS, PLAN, SLICE
 from gpubp_kernels.cpu.vector import LINE
 
 _PAGE = 4096
@@ -78,38 +78,43 @@ class Layout:
 class Workspace:
     """The records and buffers for one plan. `entries` is the most non-zeros in a chunk, or None for dense input."""
 
-    def __init__(self, layout: Layout, plan: Choice, backward: bool, entries: int | None) -> None:
-        target, sizes = layout.target, layout.architecture.sizes
-        self.slices, self.ticket, self._used = plan.slices, 0, 0
+    def __init__(self, layout: Layout, choice: Choice, task: int, entries: int | None) -> None:
+        target, sizes, (slices, split, chunk) = layout.target, layout.architecture.sizes, choice
+        self.ticket, self._used, team = 0, 0, split != "rows"
         self.job, self.plan = allocate(JOB.itemsize).data, allocate(1, PLAN)
-        self.layers, self._slices = allocate(len(sizes) - 1, LAYER), allocate(plan.slices, SLICE)
+        self.layers, self._slices = allocate(len(sizes) - 1, LAYER), allocate(slices, SLICE)
+        self.threads = [address(self._slices) + i * SLICE.itemsize for i in range(slices)]
         strides = [_odd_lines(size * target.item) for size in sizes]
-        order = self._reserve(8 * plan.chunk)
         if entries is None:
-            inputs, lists = self._reserve(plan.chunk * strides[0]), 0
+            inputs, lists = self._reserve(chunk * strides[0]), 0
         else:
-            inputs, lists = self._reserve(8 * (plan.chunk + sizes[0] + 2)), self._reserve(32 * entries)
-        self._lay_out_layers(layout, inputs, strides, plan.chunk, backward)
-        activations = allocate((1 if plan.team else plan.slices, self._reserve(MASK_BITS * target.item) + _PAGE))
-        panel_row = PANEL_VECTORS * target.vector_bytes
-        scratch = allocate((plan.slices, (BLOCK_ROWS + MASK_BITS) * panel_row))
-        constants = allocate((2, max(plan.chunk + MASK_BITS, panel_row)), layout.architecture.dtype)
-        constants[1] = 1
-        self.gradient = layout.allocate(len(activations)) if backward else None
-        self._buffers = activations, scratch, constants
+            inputs, lists = self._reserve(8 * (chunk + sizes[0] + 2)), self._reserve(32 * entries)
+        self._lay_out_layers(layout, inputs, strides, chunk, task > FORWARD)
+        bounds = [0, sizes[0]]
+        if split == "inputs":
+            self.layers["partial"][0] = self._reserve(slices * chunk * strides[1])
+            bounds = [min(round_up(sizes[0] * i // slices, LINE // target.item), sizes[0]) for i in range(slices + 1)]
+        panel_row, copies = PANEL_VECTORS * target.vector_bytes, 1 if team else slices
+        activations = allocate((copies, self._used + _PAGE))  # tiles read a little past an array's end
+        gradient = self.gradient = layout.allocate(copies if task > FORWARD else 0)
+        packed, sums = allocate((slices, MASK_BITS * panel_row)), allocate((slices, min(BLOCK_ROWS, max(chunk, *sizes, 128)) * panel_row))
+        order, next_order = allocate((2, slices, round_up(chunk, 16) + 16), np.int64)
+        zeros, ones = allocate((2, round_up(max(chunk + MASK_BITS, panel_row), LINE)), layout.architecture.dtype)
+        ones[:] = 1
+        stages = np.array(cuts(sizes, split, task, target.lanes, entries is not None), np.int64)
+        self._buffers = activations, packed, sums, order, zeros, stages
         _fill(
-            self.plan, job=address(np.asarray(self.job)), n_layers=len(self.layers), layers=address(self.layers),
-            slices=address(self._slices), n_slices=plan.slices, team=plan.team, chunk=plan.chunk,
-            item=target.item, lanes=target.lanes, slot=layout.slot_bytes, gradient=address(self.gradient),
-            order=order, inputs=inputs, entries=lists,
-            zeros=address(constants[0]), ones=address(constants[1]),
+            self.plan, job=np.asarray(self.job), layers=self.layers, n_layers=len(self.layers), slices=self._slices,
+            n_slices=slices, team=team, chunk=chunk, cuts=stages, n_cuts=len(stages) - 1, item=target.item,
+            lanes=target.lanes, width=target.vector_bytes, row_work=row_work(sizes, target.lanes),
+            slot=layout.slot_bytes, gradient=gradient, inputs=inputs, entries=lists, zeros=zeros, ones=ones,
         )  # fmt: skip
         _fill(
-            self._slices, index=range(plan.slices), plan=address(self.plan),
-            activations=list(map(address, activations)),
-            packed=list(map(address, scratch)), sums=[address(own) + MASK_BITS * panel_row for own in scratch],
+            self._slices, index=range(slices), plan=self.plan, member=range(slices) if team else 0,
+            members=slices if team else 1, first_input=bounds[:-1], last_input=bounds[1:],
+            activations=list(activations), gradient=list(gradient) or 0, packed=list(packed), sums=list(sums),
+            order=list(order), next_order=list(next_order),
         )  # fmt: skip
-        self.threads = [address(self._slices) + i * SLICE.itemsize for i in range(plan.slices)]
 
     def _reserve(self, size: int) -> int:
         start, self._used = self._used, self._used + round_up(size, LINE)
@@ -129,6 +134,8 @@ class Workspace:
         )  # fmt: skip
 
 
-def _fill(records: HostArray, **columns: Any) -> None:
-    for name, values in columns.items():
-        records[name] = values
+def _fill(records: HostArray, **fields: Any) -> None:
+    """Set each field to a value, or to one for each record. An array stands for its address."""
+    for name, values in fields.items():
+        listed = values if isinstance(values, list | tuple | range) else [values]
+        records[name] = [address(value) if isinstance(value, np.ndarray) else value for value in listed]

@@ -1,182 +1,140 @@
-"""A step's three products, cut into panels and blocks for the tiles, and shared among the members of a team.
+"""A step's three products, shared among the members of a team.
 
     forward    a     = f(a_in W + b)           rows x n_in  times  n_in x n_out
     backward   delta = (delta W^T) * f'(z)     rows x n_out times  n_out x n_in
     outer      dW    = a_in^T delta            n_in x rows  times  rows x n_out
 
-In each, the left operand is an array of activations or deltas, and is the one whose zeros are skipped.
+The left operand is the one whose zeros can be skipped. The outer product is computed transposed if the deltas have
+enough more of them than the activations.
 """
 
 from __future__ import annotations
 
+from gpubp_kernels.cpu.blocks import DENSE, LISTED, SPARSE, ceil_div, density, even_size, multiply, panel_of, price
 from gpubp_kernels.cpu.machine import call, jit, job_at, plan_at
-from gpubp_kernels.cpu.records import BLOCK_ROWS, MASK_BITS, PANEL_VECTORS, Layer, Slice
+from gpubp_kernels.cpu.records import PANEL_VECTORS, Layer, Slice
 
-Matrix = tuple[int, int, int]  # an address, and the strides from row to row and from column to column
-DENSE, SPARSE, LISTED = range(3)
-_SAMPLE_ROWS = 8
+_FLIP_PRICE = 12  # to transpose a vector of the gradient and pass it on, in the units of `price`
 
 
 @jit
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
+def my_rows(me: Slice, layer: Layer, column: int, rows: int, unit: int) -> tuple[int, int]:
+    """This member's rows of the panel at `column`, in whole units.
 
-
-@jit
-def even_size(count: int, most: int, unit: int) -> int:
-    """The size, in whole units, of the fewest equal pieces of at most `most` that cover `count`."""
-    return most if count <= most else ceil_div(ceil_div(count, ceil_div(count, most)), unit) * unit
-
-
-@jit
-def panel_of(me: Slice, layer: Layer, column: int) -> tuple[int, int]:
-    """The offset in a slot of the panel that begins at `column`, and its width in vectors."""
-    plan = plan_at(me.plan)
-    vectors = ceil_div(min(layer.panel, layer.n_out - column), plan.lanes)
-    return layer.weights + column * (layer.n_in + 1) * plan.item, vectors
-
-
-@jit
-def my_rows(layer: Layer, column: int, rows: int, unit: int, member: int, members: int) -> tuple[int, int]:
-    """A member's rows of the panel at `column`. Members take whole panels where there are enough, and so keep the
-    same weights in their own caches from step to step."""
-    if members == 1:
+    Members take whole panels where there are enough, and so keep the same weights in their own caches.
+    """
+    if me.members == 1:
         return 0, rows
     width, units = min(layer.panel, layer.n_out - column), ceil_div(rows, unit)
-    first = (units * layer.n_out * member // members - units * column) // width
-    last = (units * layer.n_out * (member + 1) // members - units * column) // width
+    first = (units * layer.n_out * me.member // me.members - units * column) // width
+    last = (units * layer.n_out * (me.member + 1) // me.members - units * column) // width
     return max(first * unit, 0), min(last * unit, rows)
 
 
 @jit
-def _choose(me: Slice, a: int, a_row: int, rows: int, columns: int, depth: int, vectors: int) -> int:
-    """DENSE or SPARSE, from the non-zeros counted in a sample of the left operand's rows.
-
-    Costs are in half cycles for each row and term: an FMA or a load each, and about 40 to set up a masked row.
-    """
-    sample, span = min(rows, _SAMPLE_ROWS), min(depth, MASK_BITS)
-    if vectors * span <= 64:
-        return DENSE
-    found = call(plan_at(me.plan).count, (a, a_row * (rows // sample), sample, columns))
-    cost = found / (sample * columns) * max(vectors + 1.5, 4.5) + (24 + 3 * vectors) / span
-    return SPARSE if cost < vectors else DENSE
+def my_weight_rows(me: Slice, layer: Layer, column: int) -> tuple[int, int]:
+    if layer.partial:
+        return me.first_input, me.last_input
+    return my_rows(me, layer, column, layer.n_in, plan_at(me.plan).lanes)
 
 
 @jit
-def _tiles(
-    me: Slice, kind: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, vectors: int
-) -> None:
-    """out = start + a b, for one panel that fits L1."""
-    plan = plan_at(me.plan)
-    if kind == LISTED:
-        call(plan.listed, (out[0], out[1], start[0], start[1], a[0], job_at(plan.job).x, b[0], b[1], vectors, rows))
-    elif kind == SPARSE:
-        call(plan.sparse, (out[0], out[1], start[0], start[1], a[0], a[1], a[2], b[0], b[1], depth, vectors, rows))
-    else:
-        call(plan.dense, (out[0], out[1], start[0], start[1], a[0], a[1], a[2], b[0], b[1], depth, vectors, rows))
-
-
-@jit
-def _transposed_weights(me: Slice, layer: Layer, first: int, count: int, column: int, vectors: int) -> int:
-    """Rows `first` to `first + count` of W^T, from `column` on, as a panel in the slice's own memory."""
-    plan = plan_at(me.plan)
-    width = plan.lanes * plan.item
-    for j in range(first, first + count, plan.lanes):
-        within = j % layer.panel
-        offset, panel_vectors = panel_of(me, layer, j - within)
-        source = plan.parameters + offset + column * panel_vectors * width + within * plan.item
-        target = me.packed + (j - first) * vectors * width
-        call(plan.transpose, (target, vectors * width, source, panel_vectors * width, vectors))
-    return me.packed
-
-
-@jit
-def _multiply(
-    me: Slice, kind: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix, first: int, last: int, depth: int,
-    column: int, vectors: int, epilogue: int, layer: Layer, above: Layer,
-) -> None:  # fmt: skip
-    """Rows `first` to `last` of `start + a b` for one panel, handed to `epilogue` or, if that is 0, left in `out`.
-
-    A `b` at address 0 stands for the transposed weights of the layer `above`.
-    """
-    plan = plan_at(me.plan)
-    sums_row = vectors * plan.lanes * plan.item
-    span = depth if kind == LISTED else even_size(depth, MASK_BITS, plan.lanes if a[2] == plan.item else 1)
-    handful = (24 if kind == DENSE else 16) * (PANEL_VECTORS // vectors)  # sums that fit L1 beside the panel
-    for top in range(first, last, BLOCK_ROWS):
-        bottom = min(top + BLOCK_ROWS, last)
-        for p in range(0, depth, span):
-            terms = min(span, depth - p)
-            closing = p + terms == depth
-            panel = b[0] + p * b[1] if b[0] else _transposed_weights(me, above, p, terms, column, vectors)
-            size = handful if closing and epilogue else BLOCK_ROWS
-            for row in range(top, bottom, size):
-                rows = min(size, bottom - row)
-                sums = me.sums + (row - top) * sums_row if span < depth else me.sums
-                source = (sums, sums_row, 0) if p else (start[0] + row * start[1], start[1], 0)
-                target = (out[0] + row * out[1], out[1], 0) if closing and not epilogue else (sums, sums_row, 0)
-                left = a[0] + row * a[1] + p * a[2], a[1], a[2]
-                _tiles(me, kind, target, source, left, (panel, b[1], 0), rows, terms, vectors)
-                if closing and epilogue:
-                    call(epilogue, (me, layer, sums, row, rows, column, vectors))
-
-
-@jit
-def forward(me: Slice, layer: Layer, rows: int, member: int, members: int) -> None:
+def forward(me: Slice, layer: Layer, rows: int) -> None:
+    """If the layer's inputs are split among the team, each member makes a partial sum for `join`."""
     plan, base = plan_at(me.plan), me.activations
     lists = layer.index == 0 and job_at(plan.job).indptr != 0
-    a = (base + plan.inputs, 8, 0) if lists else (base + layer.a_in, layer.a_in_row, plan.item)
+    begin, end = (me.first_input, me.last_input) if layer.partial else (0, layer.n_in)
+    a = (base + plan.inputs, 8, 0) if lists else (base + layer.a_in + begin * plan.item, layer.a_in_row, plan.item)
+    z = base + (layer.partial + me.member * plan.chunk * layer.a_row if layer.partial else layer.a)
     for column in range(0, layer.n_out, layer.panel):
-        first, last = my_rows(layer, column, rows, 1, member, members)
+        first, last = (0, rows) if layer.partial else my_rows(me, layer, column, rows, 1)
         if first < last:
             offset, vectors = panel_of(me, layer, column)
-            w = plan.parameters + offset, vectors * plan.lanes * plan.item, 0
-            out, biases = (base + layer.a + column * plan.item, layer.a_row, 0), (w[0] + layer.n_in * w[1], 0, 0)
-            kind = (
-                LISTED
-                if lists
-                else _choose(me, a[0] + first * a[1], a[1], last - first, layer.n_in, layer.n_in, vectors)
-            )
-            _multiply(
-                me, kind, out, biases, a, w, first, last, layer.n_in, column, vectors, layer.activate, layer, layer
-            )
+            w_row = vectors * plan.width
+            w = plan.parameters + offset + begin * w_row, w_row, 0
+            biases = w[0] + (end - begin) * w_row if end == layer.n_in else plan.zeros, 0, 0
+            kind = LISTED
+            if not lists:
+                found = density(me, a[0] + first * a[1], a[1], last - first, end - begin, end - begin, vectors)
+                kind = SPARSE if price(found, end - begin, vectors) < vectors else DENSE
+            out, epilogue = (z + column * plan.item, layer.a_row, 0), 0 if layer.partial else layer.activate
+            multiply(me, kind, out, biases, a, w, first, last, end - begin, column, vectors, epilogue, layer, layer)
 
 
 @jit
-def backward(me: Slice, layer: Layer, above: Layer, rows: int, member: int, members: int) -> None:
+def join(me: Slice, layer: Layer, first: int, last: int) -> None:
+    """Finish some rows of a layer from the members' partial sums."""
     plan = plan_at(me.plan)
+    for column in range(0, layer.n_out, layer.panel):
+        vectors = panel_of(me, layer, column)[1]
+        for row in range(first, last, 32):
+            rows, corner = min(32, last - row), me.activations + row * layer.a_row + column * plan.item
+            out, out_row = (me.sums, vectors * plan.width) if layer.activate else (corner + layer.a, layer.a_row)
+            parts, stride = corner + layer.partial, plan.chunk * layer.a_row
+            call(plan.add, (out, out_row, parts, layer.a_row, stride, me.members, rows, vectors))
+            if layer.activate:
+                call(layer.activate, (me, layer, out, row, rows, column, vectors))
+
+
+@jit
+def backward(me: Slice, layer: Layer, above: Layer, rows: int) -> None:
+    plan, depth = plan_at(me.plan), above.n_out
     a, zeros = (me.activations + above.delta, above.a_row, plan.item), (plan.zeros, 0, 0)
     for column in range(0, layer.n_out, layer.panel):
-        first, last = my_rows(layer, column, rows, 1, member, members)
+        first, last = my_rows(me, layer, column, rows, 1)
         if first < last:
             vectors = panel_of(me, layer, column)[1]
-            w = 0, vectors * plan.lanes * plan.item, 0
-            kind = _choose(me, a[0] + first * a[1], a[1], last - first, above.n_out, above.n_out, vectors)
-            _multiply(
-                me, kind, zeros, zeros, a, w, first, last, above.n_out, column, vectors, layer.hadamard, layer, above
-            )
+            found = density(me, a[0] + first * a[1], a[1], last - first, depth, depth, vectors)
+            kind, w = SPARSE if price(found, depth, vectors) < vectors else DENSE, (0, vectors * plan.width, 0)
+            multiply(me, kind, zeros, zeros, a, w, first, last, depth, column, vectors, layer.hadamard, layer, above)
 
 
 @jit
-def outer(
-    me: Slice, layer: Layer, rows: int, member: int, members: int, stored: int, adding: bool, update: int
+def _outer_transposed(
+    me: Slice, layer: Layer, rows: int, column: int, first: int, last: int, stored: int, adding: bool, update: int
 ) -> None:
+    """`outer` for weight rows `first` to `last` of one panel, as (delta^T a_in)^T."""
+    plan, vectors = plan_at(me.plan), panel_of(me, layer, column)[1]
+    delta, zeros = (me.activations + layer.delta + column * plan.item, plan.item, layer.a_row), (plan.zeros, 0, 0)
+    size, w_row = even_size(last - first, PANEL_VECTORS * plan.lanes, plan.lanes), vectors * plan.width
+    for top in range(first, last, size):
+        across = ceil_div(min(size, last - top), plan.lanes)
+        a_in, out = (me.activations + layer.a_in + top * plan.item, layer.a_in_row, 0), (me.sums, across * plan.width, 0)
+        multiply(me, SPARSE, out, zeros, delta, a_in, 0, vectors * plan.lanes, rows, 0, across, 0, layer, layer)
+        for row in range(top, min(top + size, last), plan.lanes):
+            count, place = min(plan.lanes, last - row), stored + row * w_row
+            call(plan.transpose, (me.packed, w_row, me.sums + (row - top) * plan.item, out[1], vectors))
+            if adding or not update:
+                target = me.packed if update else place
+                call(plan.add, (target, 0, me.packed, 0, place - me.packed, 1 + adding, 1, count * vectors))
+            if update:
+                call(update, (me, layer, me.packed, row, count, column, vectors))
+
+
+@jit
+def outer(me: Slice, layer: Layer, rows: int, stored: int, adding: bool, update: int) -> None:
     """A chunk's gradient, added to the one at `stored` if `adding`, and left there unless `update` takes it."""
     plan, base = plan_at(me.plan), me.activations
     lists = layer.index == 0 and job_at(plan.job).indptr != 0
     a = (base + plan.inputs + 8 * (plan.chunk + 1), 8, 0) if lists else (base + layer.a_in, plan.item, layer.a_in_row)
     for column in range(0, layer.n_out, layer.panel):
-        first, last = my_rows(layer, column, layer.n_in, plan.lanes, member, members)
-        if first < last:
-            offset, vectors = panel_of(me, layer, column)
-            out = stored + offset, vectors * plan.lanes * plan.item, 0
-            start = out if adding else (plan.zeros, 0, 0)
-            delta = base + layer.delta + column * plan.item, layer.a_row, 0
-            kind = LISTED if lists else _choose(me, a[0] + first * a[1], a[2], rows, last - first, rows, vectors)
-            _multiply(me, kind, out, start, a, delta, first, last, rows, column, vectors, update, layer, layer)
-            if last == layer.n_in:  # the biases are the weights of an input that is always 1
-                ones = plan.ones, 0, plan.item
-                kind = SPARSE if vectors > 2 else DENSE
-                _multiply(
-                    me, kind, out, start, ones, delta, last, last + 1, rows, column, vectors, update, layer, layer
-                )
+        first, last = my_weight_rows(me, layer, column)
+        if first >= last:
+            continue
+        offset, vectors = panel_of(me, layer, column)
+        out, delta = (stored + offset, vectors * plan.width, 0), (base + layer.delta + column * plan.item, layer.a_row, 0)
+        start, kind, flip = out if adding else (plan.zeros, 0, 0), LISTED, False
+        if not lists:
+            straight = price(density(me, a[0] + first * a[1], a[2], rows, last - first, rows, vectors), rows, vectors)
+            kind = SPARSE if straight < vectors else DENSE
+            across = ceil_div(min(even_size(last - first, PANEL_VECTORS * plan.lanes, 1), last - first), plan.lanes)
+            flipped = price(density(me, delta[0], delta[1], rows, vectors * plan.lanes, rows, across), rows, across)
+            flipped = (flipped + _FLIP_PRICE * across / rows) * ceil_div(last - first, across * plan.lanes) * plan.lanes
+            flip = flipped * vectors < min(straight, vectors) * (last - first)
+        if flip:
+            _outer_transposed(me, layer, rows, column, first, last, out[0], adding, update)
+        else:
+            multiply(me, kind, out, start, a, delta, first, last, rows, column, vectors, update, layer, layer)
+        if last == layer.n_in:  # the biases are the weights of an input that is always 1
+            ones, kind = (plan.ones, 0, plan.item), SPARSE if vectors > 2 else DENSE
+            multiply(me, kind, out, start, ones, delta, last, last + 1, rows, column, vectors, update, layer, layer)

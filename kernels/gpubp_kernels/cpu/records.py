@@ -21,12 +21,14 @@ class Job:
 
     task: int
     gather: int  # kernels
-    head: int
+    cost: int
     update: int
     x: int  # for sparse input, its values
     x_row: int
+    x_item: int
     n_rows: int
     y: int
+    y_row: int
     weight: int
     y_scale: float
     y_shift: float
@@ -57,7 +59,7 @@ class Job:
 
 
 class Plan:
-    """What stays from call to call. `plan.Choice` explains `n_slices`, `team` and `chunk`."""
+    """What stays from call to call. `plan.Choice` explains `team` and `chunk`."""
 
     job: int
     layers: int
@@ -68,11 +70,14 @@ class Plan:
     chunk: int
     item: int
     lanes: int
+    width: int  # of a vector
+    row_work: int
+    cuts: int  # `plan.cuts`
+    n_cuts: int
     parameters: int  # slot 0
     gradient: int  # the first slice's stored gradient, laid out as a slot
     slot: int  # the stride from one slot, or one slice's gradient, to the next
-    order: int  # offsets in a slice's activations: the chunk's row numbers,
-    inputs: int  # a[0] or, for sparse input, the starts of its lists by row and then by column,
+    inputs: int  # offsets in a slice's activations: a[0] or, for sparse input, where its lists start,
     entries: int  # and those lists
     zeros: int
     ones: int
@@ -81,7 +86,9 @@ class Plan:
     listed: int
     count: int
     transpose: int
-    combine: int
+    add: int
+    measure: int
+    prefetch: int
     shuffle: int
     output: int
     set_mode: int
@@ -101,6 +108,7 @@ class Layer:
     a: int
     saved: int  # f'(z), where it does not follow from a
     delta: int
+    partial: int  # each member's partial z, if the team splits this layer's inputs; else 0
     a_in_row: int
     a_row: int  # the stride of `a`, `saved` and `delta`
     activate: int  # kernels
@@ -114,9 +122,20 @@ class Slice:
 
     index: int
     plan: int
+    member: int  # of `members` in its team
+    members: int
+    first_input: int  # the columns of x that it gathers
+    last_input: int
     activations: int  # shared in a team
+    gradient: int  # likewise
     sums: int  # (BLOCK_ROWS, a panel)
-    packed: int  # (MASK_BITS, a panel) of W^T
+    packed: int  # (MASK_BITS, a panel), transposed
+    order: int  # the numbers of the chunk's rows,
+    next_order: int  # and of the next chunk's,
+    coming: int  # of which these are yet to be prefetched,
+    coming_end: int
+    pace: float  # so many for each FMA
+    credit: float
     step: int
     position: int  # of the chunk's first row in its batch
     penalty: float

@@ -4,7 +4,9 @@ A[i, p] lies at `a + i * a_row + p * a_step`, so a transposed A costs nothing. R
 vectors. A `start_row` of 0 gives every row the same start: the biases, or zeros.
 """
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from llvmlite import ir
 
 from gpubp_kernels.cpu.records import MASK_BITS, PANEL_VECTORS
 from gpubp_kernels.cpu.vector import LONG, WORD, Value, Variable, Writer
@@ -66,32 +68,64 @@ def _next_piece(left: Value, most: Value | int) -> Value:
     return (left <= most).where(left, ((left + 1) >> 1).minimum(most))
 
 
-def _sum_terms(
-    k: Writer,
-    start: Value,
-    out: Value,
-    width: int,
-    count: Value,
-    more: Callable[[], Value],
-    take: Callable[[], tuple[Value, Value]],
-) -> None:
-    """One output row from `count` terms. `take` gives the next term's factor and the address of its row of B."""
-
-    def add_term(sums: list[Variable]) -> None:
-        factor, address = take()
-        _accumulate(sums, factor, _load_row(k, address, width))
-
+def _sum_terms(k: Writer, start: Value, out: Value, width: int, terms: _Masked | _Listed) -> None:
+    """One output row."""
     chains = [[Variable(vector) for vector in _load_row(k, start, width)]]
     if width < PANEL_VECTORS - 1:  # too few sums to hide the FMA's latency: alternate between two sets
-        chains.append([Variable(k.full(0)) for _ in range(width)])
-        with k.when(count & 1 != 0):
-            add_term(chains[1])
-    with k.repeat(more):
+        factor, address = terms.take_odd()
+        chains.append([Variable(vector * factor) for vector in _load_row(k, address, width)])
+    with k.repeat(terms.remain):
         for sums in chains:
-            add_term(sums)
-    _store_row(
-        k, out, [sum((total.value for total in rest), first.value) for first, *rest in zip(*chains, strict=True)]
-    )
+            factor, address = terms.take()
+            _accumulate(sums, factor, _load_row(k, address, width))
+    totals = [sum((total.value for total in rest), first.value) for first, *rest in zip(*chains, strict=True)]
+    _store_row(k, out, totals)
+
+
+class _Masked:
+    """The terms of a row whose non-zeros are the bits of a mask. Each is a factor and the address of a row of B."""
+
+    def __init__(self, mask: Value, a: Value, a_step: Value, b: Value, b_row: Value) -> None:
+        self.left, self.a, self.a_step, self.b, self.b_row = Variable(mask), a, a_step, b, b_row
+
+    def remain(self) -> Value:
+        return self.left.value != 0
+
+    def take(self) -> tuple[Value, Value]:
+        p = self.left.value.lowest_bit()
+        self.left.value &= self.left.value - 1
+        return p.k.read(self.a + p * self.a_step), self.b + p * self.b_row
+
+    def take_odd(self) -> tuple[Value, Value]:
+        """Leave an even number, without a branch: take a term, or else make one of 0."""
+        mask = self.left.value
+        odd = mask.call("ctpop") & 1 != 0
+        self.left.value = mask | ~odd.to(LONG) & 1
+        factor, address = self.take()
+        self.left.value = odd.where(self.left.value, mask)
+        return (factor.view(ir.IntType(8 * mask.k.item)) & -odd.to(ir.IntType(8 * mask.k.item))).view(mask.k.real), address
+
+
+class _Listed:
+    """The terms of a row that is given as a list, from address `first` to `end`."""
+
+    def __init__(self, first: Value, end: Value, values: Value, b: Value, b_row: Value) -> None:
+        self.entry, self.end, self.values, self.b, self.b_row = Variable(first), end, values, b, b_row
+
+    def remain(self) -> Value:
+        return self.entry.value != self.end
+
+    def take(self) -> tuple[Value, Value]:
+        entry, k = self.entry.value, self.end.k
+        self.entry.value += 16
+        return k.read(self.values + k.read(entry + 8, LONG) * k.item), self.b + k.read(entry, LONG) * self.b_row
+
+    def take_odd(self) -> tuple[Value, Value]:
+        k = self.end.k
+        factor, address = Variable(k.constant(0, k.real)), Variable(self.b)
+        with k.when((self.end - self.entry.value) & 16 != 0):
+            factor.value, address.value = self.take()
+        return factor.value, address.value
 
 
 def sparse(
@@ -119,30 +153,8 @@ def sparse(
                     k.store(masks + 8 * i, _row_mask(k, corner + i * a_row) & in_depth)
         for width in k.cases(vectors, _WIDTHS):
             with k.loop(group) as i:
-                _masked_row(
-                    k,
-                    k.read(masks + 8 * i, LONG),
-                    corner + i * a_row,
-                    a_step,
-                    b,
-                    b_row,
-                    start + (top + i) * start_row,
-                    out + (top + i) * out_row,
-                    width,
-                )
-
-
-def _masked_row(
-    k: Writer, mask: Value, a: Value, a_step: Value, b: Value, b_row: Value, start: Value, out: Value, width: int
-) -> None:
-    left = Variable(mask)
-
-    def take() -> tuple[Value, Value]:
-        p = left.value.lowest_bit()
-        left.value &= left.value - 1
-        return k.read(a + p * a_step), b + p * b_row
-
-    _sum_terms(k, start, out, width, mask.call("ctpop"), lambda: left.value != 0, take)
+                terms = _Masked(k.read(masks + 8 * i, LONG), corner + i * a_row, a_step, b, b_row)
+                _sum_terms(k, start + (top + i) * start_row, out + (top + i) * out_row, width, terms)
 
 
 def _row_mask(k: Writer, address: Value) -> Value:
@@ -177,20 +189,7 @@ def listed(
             first, end = k.read(starts + 8 * i, LONG), k.read(starts + 8 * i + 8, LONG)
             source, target = start + i * start_row, out + i * out_row
             with k.when((first != end) | (source != target)):
-                _listed_row(k, first, end, values, b, b_row, source, target, width)
-
-
-def _listed_row(
-    k: Writer, first: Value, end: Value, values: Value, b: Value, b_row: Value, start: Value, out: Value, width: int
-) -> None:
-    entry = Variable(first)
-
-    def take() -> tuple[Value, Value]:
-        p, position = k.read(entry.value, LONG), k.read(entry.value + 8, LONG)
-        entry.value += 16
-        return k.read(values + position * k.item), b + p * b_row
-
-    _sum_terms(k, start, out, width, (end - first) >> 4, lambda: entry.value != end, take)
+                _sum_terms(k, source, target, width, _Listed(first, end, values, b, b_row))
 
 
 def count(k: Writer, *, a: Value, a_row: Value, rows: Value, columns: Value) -> Value:
@@ -201,13 +200,32 @@ def count(k: Writer, *, a: Value, a_row: Value, rows: Value, columns: Value) -> 
     return found.value
 
 
+def transposed(rows: list[Value]) -> list[Value]:
+    """A square of lanes x lanes, turned in registers by swapping each bit of the row's number with the lane's."""
+    lanes = len(rows)
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        low = [lane ^ bit | lanes if lane & bit else lane for lane in range(lanes)]
+        high = [lane | lanes if lane & bit else lane | bit for lane in range(lanes)]
+        rows = [rows[i & ~bit].shuffle(high if i & bit else low, rows[i | bit]) for i in range(lanes)]
+    return rows
+
+
 def transpose(k: Writer, *, out: Value, out_row: Value, source: Value, source_row: Value, vectors: Value) -> None:
-    """Turn a column of `vectors` squares, each lanes x lanes, into a row of them."""
+    """Turn a column of `vectors` squares into a row of them."""
     with k.loop(vectors) as square:
         rows = [k.load(source + (square * k.lanes + i) * source_row) for i in range(k.lanes)]
-        for bit in (1 << n for n in range(k.lanes.bit_length() - 1)):  # swap this bit of the row and the lane
-            low = [lane ^ bit | k.lanes if lane & bit else lane for lane in range(k.lanes)]
-            high = [lane | k.lanes if lane & bit else lane | bit for lane in range(k.lanes)]
-            rows = [rows[i & ~bit].shuffle(high if i & bit else low, rows[i | bit]) for i in range(k.lanes)]
-        for i, row in enumerate(rows):
+        for i, row in enumerate(transposed(rows)):
             k.store(out + i * out_row + square * k.width, row)
+
+
+def add(
+    k: Writer,
+    *, out: Value, out_row: Value, parts: Value, parts_row: Value, stride: Value, n_parts: Value, rows: Value, vectors: Value,
+) -> None:  # fmt: skip
+    """The sum, in order, of `n_parts` matrices that lie `stride` apart."""
+    with k.loop(rows) as i, k.loop(vectors * k.width, k.width) as j:
+        place = parts + i * parts_row + j
+        total = Variable(k.load(place))
+        with k.loop(n_parts - 1) as part:
+            total.value += k.load(place + (part + 1) * stride)
+        k.store(out + i * out_row + j, total.value)

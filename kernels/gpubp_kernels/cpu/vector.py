@@ -140,8 +140,7 @@ class Value:
         return self.k.intrinsic("cttz.i64", LONG, self, self.k.constant(1, BIT))
 
     def broadcast(self) -> Value:
-        empty = ir.Constant(self.k.vector_of(self.raw.type), None)
-        return Value(self.k, self.k.builder.insert_element(empty, self.raw, WORD(0))).shuffle([0] * self.k.lanes)
+        return self.k.assemble([self]).shuffle([0] * self.k.lanes)
 
     def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
         """Lanes of `self`, followed by those of `other`, picked by position."""
@@ -222,6 +221,12 @@ class Writer:
         """The words `first`, `first + 1`, ..."""
         lanes = Value(self, ir.Constant(self.vector_of(WORD), list(range(self.lanes))))
         return lanes + (first.to(WORD) if isinstance(first, Value) else first)
+
+    def assemble(self, scalars: Sequence[Value]) -> Value:
+        vector = ir.Constant(self.vector_of(scalars[0].raw.type), None)
+        for lane, scalar in enumerate(scalars):
+            vector = self.builder.insert_element(vector, scalar.raw, WORD(lane))
+        return Value(self, vector)
 
     def below(self, count: Value) -> Value:
         """Whether each lane is among the first `count`."""

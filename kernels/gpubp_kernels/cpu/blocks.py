@@ -1,0 +1,95 @@
+"""One panel of a product, cut into blocks that fit the caches and handed to the tiles and an epilogue."""
+
+from __future__ import annotations
+
+from gpubp_kernels.cpu.machine import call, jit, job_at, plan_at
+from gpubp_kernels.cpu.records import BLOCK_ROWS, MASK_BITS, PANEL_VECTORS, Layer, Slice
+
+Matrix = tuple[int, int, int]  # an address, and the strides from row to row and from column to column
+DENSE, SPARSE, LISTED = range(3)
+_SAMPLE_ROWS = 6
+
+
+@jit
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@jit
+def even_size(count: int, most: int, unit: int) -> int:
+    """The size, in whole units, of the fewest equal pieces of at most `most` that cover `count`."""
+    return most if count <= most else ceil_div(ceil_div(count, ceil_div(count, most)), unit) * unit
+
+
+@jit
+def panel_of(me: Slice, layer: Layer, column: int) -> tuple[int, int]:
+    """The offset in a slot of the panel that begins at `column`, and its width in vectors."""
+    plan = plan_at(me.plan)
+    vectors = ceil_div(min(layer.panel, layer.n_out - column), plan.lanes)
+    return layer.weights + column * (layer.n_in + 1) * plan.item, vectors
+
+
+@jit
+def price(density: float, depth: int, vectors: int) -> float:
+    """What the sparse tile takes for each row and term, where the dense one takes `vectors`: about half cycles."""
+    return density * max(vectors + 1.3, 4.5) + (56 + 2 * vectors) / min(depth, MASK_BITS)
+
+
+@jit
+def density(me: Slice, a: int, a_row: int, rows: int, columns: int, depth: int, vectors: int) -> float:
+    """The share of non-zeros in a sample of rows; or 1 where, at that depth and width, few zeros would not do."""
+    if price(0.15, depth, vectors) >= vectors:
+        return 1.0
+    sample = min(rows, _SAMPLE_ROWS)
+    return float(call(plan_at(me.plan).count, (a, a_row * (rows // sample), sample, columns)) / (sample * columns))
+
+
+@jit
+def _transposed_weights(me: Slice, layer: Layer, first: int, count: int, column: int, vectors: int) -> int:
+    """Rows `first` to `first + count` of W^T, from `column` on, as a panel in the slice's own memory."""
+    plan = plan_at(me.plan)
+    for j in range(first, first + count, plan.lanes):
+        within = j % layer.panel
+        offset, panel_vectors = panel_of(me, layer, j - within)
+        source = plan.parameters + offset + column * panel_vectors * plan.width + within * plan.item
+        target = me.packed + (j - first) * vectors * plan.width
+        call(plan.transpose, (target, vectors * plan.width, source, panel_vectors * plan.width, vectors))
+    return me.packed
+
+
+@jit
+def multiply(
+    me: Slice, kind: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix, first: int, last: int, depth: int,
+    column: int, vectors: int, epilogue: int, layer: Layer, above: Layer,
+) -> None:  # fmt: skip
+    """Rows `first` to `last` of `start + a b` for one panel, handed to `epilogue` or, if that is 0, left in `out`.
+
+    MASK_BITS rows of the panel stay in L1 while a block of rows passes over them. A `b` at address 0 stands for the
+    transposed weights of the layer `above`.
+    """
+    plan = plan_at(me.plan)
+    sums_row, tile = vectors * plan.width, plan.sparse if kind == SPARSE else plan.dense
+    span = depth if kind == LISTED else even_size(depth, MASK_BITS, plan.lanes if a[2] == plan.item else 1)
+    handful = (24 if kind == DENSE else 16) * (PANEL_VECTORS // vectors)  # rows of sums that fit L1 beside the panel
+    for top in range(first, last, BLOCK_ROWS):
+        bottom = min(top + BLOCK_ROWS, last)
+        for p in range(0, depth, span):
+            terms = min(span, depth - p)
+            closing = p + terms == depth
+            panel = b[0] + p * b[1] if b[0] else _transposed_weights(me, above, p, terms, column, vectors)
+            for row in range(top, bottom, handful):
+                rows, left = min(handful, bottom - row), a[0] + row * a[1] + p * a[2]
+                sums = me.sums + (row - top) * sums_row if span < depth else me.sums
+                source, source_row = (sums, sums_row) if p else (start[0] + row * start[1], start[1])
+                to, to_row = (out[0] + row * out[1], out[1]) if closing and not epilogue else (sums, sums_row)
+                if kind == LISTED:
+                    values = job_at(plan.job).x
+                    call(plan.listed, (to, to_row, source, source_row, left, values, panel, b[1], vectors, rows))
+                else:
+                    call(tile, (to, to_row, source, source_row, left, a[1], a[2], panel, b[1], terms, vectors, rows))
+                if closing and epilogue:
+                    call(epilogue, (me, layer, sums, row, rows, column, vectors))
+                me.credit += rows * terms * vectors * me.pace
+                if me.credit >= 1 and me.coming < me.coming_end:  # a few rows at a time, so that nothing waits for them
+                    call(plan.prefetch, (me, int(me.credit)))
+                    me.credit -= int(me.credit)

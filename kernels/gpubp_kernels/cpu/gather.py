@@ -1,0 +1,78 @@
+"""The kernels that bring a chunk's rows in: their order, the copy into a[0], and prefetching the next chunk.
+
+A slice takes the columns from `Slice.first_input` to `Slice.last_input`.
+"""
+
+from llvmlite import ir
+
+from gpubp_kernels import counters
+from gpubp_kernels.cpu.epilogues import records_of, word
+from gpubp_kernels.cpu.functions import on_vectors
+from gpubp_kernels.cpu.records import LAYER
+from gpubp_kernels.cpu.vector import BYTE, DOUBLE, FLOAT, LINE, LONG, Record, Value, Variable, Writer
+
+_ELEMENTS: dict[int, ir.Type] = {1: BYTE, 4: FLOAT, 8: DOUBLE}
+_AHEAD_BYTES = 4096  # the most of a row to prefetch: by then the hardware has seen the pattern
+
+
+def shuffle(k: Writer, *, share: Value, out: Value, position: Value, rows: Value) -> None:
+    """Store the numbers of the rows that the epoch visits from `position` on, and up to a vector of spare values."""
+    _, _, job = records_of(share)
+    n_rows, mask = word(job.n_rows), job.order_mask
+    known = {counters.KEY: word(job.key), counters.STEP: word(job.epoch)}
+    known |= {counters.MASK: word(mask), counters.SHIFT: word(job.order_shift)}
+    with k.loop(rows, k.lanes) as i:
+        row, pending = Variable(k.positions(position + i)), Variable(k.below(rows - i) & (mask != 0))
+        with k.repeat(lambda: pending.value.pack() != 0):
+            (moved,) = on_vectors(k, [counters.SCRAMBLED], known | {counters.POSITION: row.value})
+            row.value = pending.value.where(moved, row.value)
+            pending.value &= moved >= n_rows
+        k.store(out + 8 * i, row.value.to(LONG))
+
+
+def gather(k: Writer, source_item: int, scaled: bool, *, share: Value, first: Value, last: Value) -> Value:
+    """Copy rows of x into a[0], scaled in float64 and then converted. Returns non-zero if one is not finite."""
+    me, plan, job = records_of(share)
+    layer = Record(LAYER, plan.layers)
+    begin, columns = me.first_input, me.last_input - me.first_input
+    order, inputs, stride = me.order, me.activations + plan.inputs + begin * k.item, layer.a_in_row
+    x, x_row, scaling, n_in = job.x + begin * source_item, job.x_row, job.scaling + 8 * begin, layer.n_in
+    whole, ahead = columns & -k.lanes, (k.constant(_AHEAD_BYTES) // x_row + 1).minimum(16)
+    integer = ir.IntType(8 * k.item)
+    probe = Variable(k.full(0, integer))
+
+    def copy(source: Value, target: Value, j: Value, mask: Value | None) -> None:
+        value = k.load(source + j * source_item, _ELEMENTS[source_item], mask)
+        if scaled:
+            centre, factor = (k.load(scaling + 8 * (row * n_in + j), DOUBLE, mask) for row in range(2))
+            value = (value.to(DOUBLE) - centre) * factor
+        value = value.to(k.real)
+        k.store(target + j * k.item, value)
+        probe.value |= (value - value).view(integer)  # 0 unless infinite or NaN
+
+    with k.loop(last - first) as offset:
+        i = first + offset
+        source, coming = (x + k.read(order + 8 * n, LONG) * x_row for n in (i, (i + ahead).minimum(last - 1)))
+        with k.loop(whole, k.lanes) as j:
+            k.prefetch(coming + j * source_item)
+            copy(source, inputs + i * stride, j, None)
+        with k.when(whole < columns):
+            copy(source, inputs + i * stride, whole, k.below(columns - whole))
+    return (probe.value != 0).pack()
+
+
+def prefetch(k: Writer, *, share: Value, rows: Value) -> None:
+    """Start to bring that many more of the next chunk's rows into L2, with their targets and weights."""
+    me, _, job = records_of(share)
+    end, x_row, y, y_row, weight = (me.coming + 8 * rows).minimum(me.coming_end), job.x_row, job.y, job.y_row, job.weight
+    x = job.x + me.first_input * job.x_item
+    size = ((me.last_input - me.first_input) * job.x_item).minimum(_AHEAD_BYTES)
+    with k.loop(end - me.coming, 8) as i:
+        row = k.read(me.coming + i, LONG)
+        source = x + row * x_row
+        with k.loop((source & LINE - 1) + size, LINE) as offset:
+            k.prefetch(source + offset, cache=2)
+        for array, stride in ((y, y_row), (weight, k.constant(k.item))):
+            with k.when(array != 0):
+                k.prefetch(array + row * stride, cache=2)
+    me.coming = end

@@ -1,0 +1,93 @@
+"""What one slice does in each stage of a chunk, and with a stored gradient afterwards.
+
+The stages are the gather, the first layer, the join of its partial sums, each further layer, the cost, each hidden
+layer backward, and the gradients.
+"""
+
+from __future__ import annotations
+
+import math
+
+from gpubp_kernels.cpu import products
+from gpubp_kernels.cpu.blocks import panel_of
+from gpubp_kernels.cpu.machine import call, jit, job_at, layer_at, plan_at
+from gpubp_kernels.cpu.records import FORWARD, LAYER, SCAN, TRAIN, Layer, Plan, Slice
+
+_LAYER_BYTES = LAYER.itemsize
+_UPDATE_ROWS = 32
+
+
+@jit
+def _layer(plan: Plan, index: int) -> Layer:
+    return layer_at(plan.layers + index * _LAYER_BYTES)
+
+
+@jit
+def _gather(me: Slice, first: int, last: int, rows: int, following: int) -> None:
+    """Bring in this chunk, and line up the one at position `following` to be prefetched during the products."""
+    plan = plan_at(me.plan)
+    job = job_at(plan.job)
+    if job.indptr or _layer(plan, 0).partial:
+        first, last = 0, rows
+    position, end = job.start + me.step * job.batch + me.position, min(job.start + job.steps * job.batch, job.n_rows)
+    call(plan.shuffle, (me, me.order + 8 * first, position + first, last - first))
+    if not (job.indptr and me.member) and call(job.gather, (me, first, last)):  # one member makes the lists
+        job.failed = 1
+    count = 0 if job.indptr or job.task == SCAN else max(min(last, end - following) - first, 0)
+    me.coming, me.coming_end, me.credit = me.next_order, me.next_order + 8 * count, 0.0
+    if count:
+        call(plan.shuffle, (me, me.coming, following + first, count))
+        me.pace = count * me.members / (rows * plan.row_work * (0.8 if job.task == FORWARD else 1.6))
+
+
+@jit
+def run_stage(me: Slice, stage: int, rows: int, following: int, adding: bool, update: int) -> None:
+    plan = plan_at(me.plan)
+    job, depth = job_at(plan.job), plan.n_layers
+    first, last = (0, rows) if me.members == 1 else (rows * me.member // me.members, rows * (me.member + 1) // me.members)
+    if stage == 0:
+        _gather(me, first, last, rows, following)
+    elif stage == 2:
+        if _layer(plan, 0).partial:
+            products.join(me, _layer(plan, 0), first, last)
+    elif stage <= depth + 1:
+        products.forward(me, _layer(plan, max(stage - 2, 0)), rows)
+    elif stage == depth + 2:
+        if job.outputs:
+            call(plan.output, (me, _layer(plan, depth - 1), first, last))
+        if job.y:
+            call(job.cost, (me, _layer(plan, depth - 1), first, last))
+            if job.task == TRAIN and not math.isfinite(me.cost):
+                job.stop, job.failed = me.step, 1
+    elif stage <= 2 * depth + 1:
+        index = 2 * depth + 1 - stage
+        products.backward(me, _layer(plan, index), _layer(plan, index + 1), rows)
+    elif me.step < job.stop:
+        for index in range(depth):
+            products.outer(me, _layer(plan, index), rows, me.gradient, adding, update)
+
+
+@jit
+def finish_gradient(me: Slice, parts: int, measure: bool, update: int) -> None:
+    """This slice's share of the stored gradient: sum its `parts`, then `measure` its norm or `update` by it."""
+    plan = plan_at(me.plan)
+    member, members = me.member, me.members
+    me.member, me.members = me.index, plan.n_slices  # for this, the slices are always a team
+    for index in range(plan.n_layers):
+        layer = _layer(plan, index)
+        for column in range(0, layer.n_out, layer.panel):
+            offset, vectors = panel_of(me, layer, column)
+            row, last = products.my_weight_rows(me, layer, column)
+            end = last + (row < last == layer.n_in)
+            while row < end:
+                rows = max(min(_UPDATE_ROWS, last - row), 1)  # the biases come last, and alone
+                place = offset + row * vectors * plan.width
+                sums = me.sums if update and parts > 1 else plan.gradient + place
+                if parts > 1:
+                    call(plan.add, (sums, 0, plan.gradient + place, 0, plan.slot, parts, 1, rows * vectors))
+                if measure:
+                    call(plan.measure, (me, place, rows * vectors, row < last))
+                if update:
+                    call(update, (me, layer, sums, row, rows, column, vectors))
+                row += rows
+    me.member, me.members = member, members
