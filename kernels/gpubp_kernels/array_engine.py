@@ -11,7 +11,7 @@ import numpy as np
 
 from gpubp_kernels import counters
 from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace, on_gpu, to_host
-from gpubp_kernels.contract import CLIP_EPSILON, Architecture, Data, Engine, NonFiniteInputError, Steps
+from gpubp_kernels.contract import CLIP_EPSILON, Architecture, Data, Engine, NonFiniteInputError, Steps, Team
 from gpubp_kernels.formulas import BOOST, G, W, Y, Z
 from gpubp_kernels.symbolic.expr import Expr
 from gpubp_kernels.symbolic.interpret import on_arrays
@@ -124,7 +124,7 @@ class ArrayEngine(Engine):
     def reset_moments(self, count: int) -> None:
         self.slots[1:] = [self.xp.zeros_like(self.slots[0]) for _ in range(count)]
 
-    def place(self, data: Data) -> Data:
+    def place(self, data: Data, team: Team | None = None) -> Data:
         data = data if is_sparse(data.x) else self._move(data)
         for _, chunk in self._chunks(data):
             self._inputs(chunk)

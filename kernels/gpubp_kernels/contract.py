@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -67,11 +68,37 @@ class Data(NamedTuple):
         return self._replace(x=x, y=y, weight=weight)
 
 
+class Team(Protocol):
+    """The ranks that train one network. All make the same calls in the same order."""
+
+    rank: int
+    size: int
+
+    def start_sum(self, values: HostArray) -> Callable[[], None]:
+        """Begin to replace C-contiguous `values` by their sum over the ranks, which gives each the same bits.
+
+        That goes on while the caller computes. The function returned waits for it.
+        """
+
+    def broadcast(self, message: bytes) -> bytes:
+        """Rank 0's `message`."""
+
+
+def share(count: int, team: Team | None) -> range:
+    """This rank's part of `count` consecutive rows. It may be empty."""
+    if team is None:
+        return range(count)
+    return range(count * team.rank // team.size, count * (team.rank + 1) // team.size)
+
+
 class Steps(NamedTuple):
     """Consecutive steps within one epoch.
 
     Step i takes the rows at positions `start + i * batch` onwards of the epoch's order: `batch` of them, or as many
     as remain. It descends `scale * sum(weight * C_x) + penalty / 2 * sum(W^2)`, with that step's scale and penalty.
+
+    In a `team`, each rank reads only its `share` of each step's rows, and the ranks sum their costs and gradients
+    before the penalty, the clipping and the update. Dropout goes by a row's position in the whole batch.
     """
 
     rule: Rule
@@ -83,6 +110,7 @@ class Steps(NamedTuple):
     epoch: int | None  # shuffle by `counters.row_order` for this epoch; None keeps the rows' own order
     dropout: tuple[float, ...] = ()  # a rate for each hidden layer, or none at all; masks use `Engine.steps`
     clip: float = 0.0  # the largest norm of the objective's gradient; 0 means no limit
+    team: Team | None = None
 
 
 class Engine(ABC):
@@ -109,8 +137,11 @@ class Engine(ABC):
         """Keep `count` moments, all zero."""
 
     @abstractmethod
-    def place(self, data: Data) -> Data:
-        """Ready `data` for repeated use, on the device if there is one. Raises NonFiniteInputError."""
+    def place(self, data: Data, team: Team | None = None) -> Data:
+        """Ready `data` for repeated use, on the device if there is one and it fits. Raises NonFiniteInputError.
+
+        In a `team`, only this rank's `share` of the rows is checked, and all stay on the host.
+        """
 
     @abstractmethod
     def train(self, data: Data, steps: Steps) -> float:

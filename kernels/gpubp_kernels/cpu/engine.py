@@ -10,7 +10,7 @@ import numpy as np
 
 from gpubp_kernels import counters
 from gpubp_kernels.backend import Array, HostArray
-from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Steps
+from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Steps, Team
 from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, plan, processor, threads, tiles
 from gpubp_kernels.cpu.memory import Layout, Workspace, address
 from gpubp_kernels.cpu.records import FORWARD, GRADIENT, JOB, SCAN, TRAIN
@@ -55,7 +55,7 @@ class CpuEngine(Engine):
         self._workspaces.clear()
         self._slots = slots
 
-    def place(self, data: Data) -> Data:
+    def place(self, data: Data, team: Team | None = None) -> Data:
         if isinstance(data.x, np.ndarray):
             self._run(SCAN, data)
         elif not np.isfinite(data.x.data).all():
@@ -88,7 +88,10 @@ class CpuEngine(Engine):
                 self.place(data)
             indptr, indices = np.ascontiguousarray(x.indptr, x.indices.dtype), np.ascontiguousarray(x.indices)
             workspace = self._workspace(task, batch, work, dropout, x)
-            bring, lists = _numba_function("lists", "list_entries"), (address(indptr), address(indices), indices.itemsize)
+            bring, lists = (
+                _numba_function("lists", "list_entries"),
+                (address(indptr), address(indices), indices.itemsize),
+            )
             x = np.ascontiguousarray(x.data)
         cost, targets = 0, (0, 0, 0)
         if y is not None and task != SCAN:
@@ -123,7 +126,9 @@ class CpuEngine(Engine):
 
     def _workspace(self, task: int, batch: int, work: int, dropout: tuple[float, ...], sparse: Any) -> Workspace:
         target, backward, sizes = self._target, task > FORWARD, self.architecture.sizes
-        limit = 1 if work < 2 * plan._SLICE_WORK else min(self._threads or host.available_threads(), threads.MAX_THREADS)
+        limit = (
+            1 if work < 2 * plan._SLICE_WORK else min(self._threads or host.available_threads(), threads.MAX_THREADS)
+        )
         choice, entries = plan.choose(sizes, batch, task, limit, target, sparse is not None), None
         if sparse is not None:
             entries = 1 << min(sparse.nnz, choice.chunk * int(np.diff(sparse.indptr).max())).bit_length()
@@ -138,7 +143,9 @@ class CpuEngine(Engine):
             workspace.plan[write.__name__] = _kernel(write, target)
         if task == FORWARD:
             workspace.plan["output"] = _kernel(head.output, target, self.architecture.head.output)
-        for layer, unit, rate in zip(workspace.layers, self.architecture.hidden, dropout or [0.0] * len(sizes), strict=False):
+        for layer, unit, rate in zip(
+            workspace.layers, self.architecture.hidden, dropout or [0.0] * len(sizes), strict=False
+        ):
             unit = unit.dropped if rate else unit
             layer["activate"] = _kernel(epilogues.activate, target, unit, backward and unit.slope_from_value is None)
             layer["hadamard"] = _kernel(epilogues.hadamard, target, unit) if backward else 0

@@ -64,7 +64,13 @@ def gather(k: Writer, source_item: int, scaled: bool, *, share: Value, first: Va
 def prefetch(k: Writer, *, share: Value, rows: Value) -> None:
     """Start to bring that many more of the next chunk's rows into L2, with their targets and weights."""
     me, _, job = records_of(share)
-    end, x_row, y, y_row, weight = (me.coming + 8 * rows).minimum(me.coming_end), job.x_row, job.y, job.y_row, job.weight
+    end, x_row, y, y_row, weight = (
+        (me.coming + 8 * rows).minimum(me.coming_end),
+        job.x_row,
+        job.y,
+        job.y_row,
+        job.weight,
+    )
     x = job.x + me.first_input * job.x_item
     size = ((me.last_input - me.first_input) * job.x_item).minimum(_AHEAD_BYTES)
     with k.loop(end - me.coming, 8) as i:

@@ -108,7 +108,9 @@ def _reduced(view: _OneRow, formulas: Sequence[Expr], sources: dict[Expr, Source
         rules = [(0.0, Value.__add__) if node.op == "sum" else (-math.inf, Value.maximum) for node in group]
         totals = [Variable(k.full(neutral)) for neutral, _ in rules]
         with k.loop(view.n_out, view.step) as j:
-            for total, term, (neutral, join) in zip(totals, at([node.args[0] for node in group], j), rules, strict=True):
+            for total, term, (neutral, join) in zip(
+                totals, at([node.args[0] for node in group], j), rules, strict=True
+            ):
                 total.value = join(view.mask(j, term, neutral), total.value)
         for node, total, (_, join) in zip(group, totals, rules, strict=True):
             known[node] = view.reduce(total.value, join)
@@ -129,7 +131,15 @@ def output(k: Writer, formula: Expr, *, share: Value, layer: Value, first: Value
 
 
 def cost(
-    k: Writer, formula: Expr, delta: Expr | None, labelled: bool, *, share: Value, layer: Value, first: Value, last: Value
+    k: Writer,
+    formula: Expr,
+    delta: Expr | None,
+    labelled: bool,
+    *,
+    share: Value,
+    layer: Value,
+    first: Value,
+    last: Value,
 ) -> None:
     """Add the rows' weighted costs to the slice's, and store delta[L] times the row's weight and the step's scale."""
     (me, _, job), this = records_of(share), Record(LAYER, layer)

@@ -97,7 +97,10 @@ class Workspace:
         panel_row, copies = PANEL_VECTORS * target.vector_bytes, 1 if team else slices
         activations = allocate((copies, self._used + _PAGE))  # tiles read a little past an array's end
         gradient = self.gradient = layout.allocate(copies if task > FORWARD else 0)
-        packed, sums = allocate((slices, MASK_BITS * panel_row)), allocate((slices, min(BLOCK_ROWS, max(chunk, *sizes, 128)) * panel_row))
+        packed, sums = (
+            allocate((slices, MASK_BITS * panel_row)),
+            allocate((slices, min(BLOCK_ROWS, max(chunk, *sizes, 128)) * panel_row)),
+        )
         order, next_order = allocate((2, slices, round_up(chunk, 16) + 16), np.int64)
         zeros, ones = allocate((2, round_up(max(chunk + MASK_BITS, panel_row), LINE)), layout.architecture.dtype)
         ones[:] = 1

@@ -99,7 +99,10 @@ def _outer_transposed(
     size, w_row = even_size(last - first, PANEL_VECTORS * plan.lanes, plan.lanes), vectors * plan.width
     for top in range(first, last, size):
         across = ceil_div(min(size, last - top), plan.lanes)
-        a_in, out = (me.activations + layer.a_in + top * plan.item, layer.a_in_row, 0), (me.sums, across * plan.width, 0)
+        a_in, out = (
+            (me.activations + layer.a_in + top * plan.item, layer.a_in_row, 0),
+            (me.sums, across * plan.width, 0),
+        )
         multiply(me, SPARSE, out, zeros, delta, a_in, 0, vectors * plan.lanes, rows, 0, across, 0, layer, layer)
         for row in range(top, min(top + size, last), plan.lanes):
             count, place = min(plan.lanes, last - row), stored + row * w_row
@@ -122,7 +125,10 @@ def outer(me: Slice, layer: Layer, rows: int, stored: int, adding: bool, update:
         if first >= last:
             continue
         offset, vectors = panel_of(me, layer, column)
-        out, delta = (stored + offset, vectors * plan.width, 0), (base + layer.delta + column * plan.item, layer.a_row, 0)
+        out, delta = (
+            (stored + offset, vectors * plan.width, 0),
+            (base + layer.delta + column * plan.item, layer.a_row, 0),
+        )
         start, kind, flip = out if adding else (plan.zeros, 0, 0), LISTED, False
         if not lists:
             straight = price(density(me, a[0] + first * a[1], a[2], rows, last - first, rows, vectors), rows, vectors)

@@ -44,7 +44,9 @@ def _gather(me: Slice, first: int, last: int, rows: int, following: int) -> None
 def run_stage(me: Slice, stage: int, rows: int, following: int, adding: bool, update: int) -> None:
     plan = plan_at(me.plan)
     job, depth = job_at(plan.job), plan.n_layers
-    first, last = (0, rows) if me.members == 1 else (rows * me.member // me.members, rows * (me.member + 1) // me.members)
+    first, last = (
+        (0, rows) if me.members == 1 else (rows * me.member // me.members, rows * (me.member + 1) // me.members)
+    )
     if stage == 0:
         _gather(me, first, last, rows, following)
     elif stage == 2:

@@ -88,7 +88,11 @@ def run(thread: int) -> int:
                 address, spins = plan.slices + (turn if turn < n_slices else turn - n_slices) * _SLICE_BYTES, 0
                 while acquire(address + DONE) < ticket:
                     impatient = address == thread or job.alone or spins >= _SPINS
-                    if impatient and acquire(address + CLAIMED) < ticket and raise_to(address + CLAIMED, ticket) < ticket:
+                    if (
+                        impatient
+                        and acquire(address + CLAIMED) < ticket
+                        and raise_to(address + CLAIMED, ticket) < ticket
+                    ):
                         if step < job.stop:
                             _run_phase(slice_at(address), step, phase, rows, passes, passes + finishing)
                         release(address + DONE, ticket)

@@ -103,7 +103,9 @@ class _Masked:
         self.left.value = mask | ~odd.to(LONG) & 1
         factor, address = self.take()
         self.left.value = odd.where(self.left.value, mask)
-        return (factor.view(ir.IntType(8 * mask.k.item)) & -odd.to(ir.IntType(8 * mask.k.item))).view(mask.k.real), address
+        return (factor.view(ir.IntType(8 * mask.k.item)) & -odd.to(ir.IntType(8 * mask.k.item))).view(
+            mask.k.real
+        ), address
 
 
 class _Listed:
