@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cost", choices=COSTS, metavar="NAME", help=", ".join(COSTS))
     add("--optimizer", choices=OPTIMIZERS, metavar="NAME", help=", ".join(OPTIMIZERS))
     add("--lr", "--rate", "--learning-rate", type=options.number(), metavar="X", help="the peak learning rate")
+    add("--weight-decay", type=options.number(), metavar="X", help="of adamw")
     add("--batch-size", type=options.whole(), metavar="N")
     add("--epochs", type=options.whole(), metavar="N")
     add("--patience", type=options.whole(0), metavar="N", help="stop after N epochs with no gain; 0 never does")

@@ -61,8 +61,8 @@ def train(
     checkpoint  a file to keep up to date meanwhile. If it exists and `resume` was loaded from it, its run carries on
     curves      scores the test rows after each epoch, if there are no validation rows, for `report.history`
     verbose     prints what is done and draws a progress bar; a function is given the lines instead
-    settings    hidden, activation, cost, precision, optimizer, lr, batch_size, epochs, l2, dropout and patience;
-                and, for files, separator, decimal, header, encoding and dates
+    settings    hidden, activation, cost, precision, optimizer, lr, weight_decay, batch_size, epochs, l2, dropout
+                and patience; and, for files, separator, decimal, header, encoding and dates
     """
     began = time.perf_counter()
     say = verbose if callable(verbose) else print if verbose else lambda line: None

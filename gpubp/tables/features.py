@@ -17,6 +17,7 @@ from gpubp_kernels.backend import HostArray
 
 CLIP = 3.0  # scaled values approach this smoothly, as in RealMLP, so that an outlier cannot swamp a row
 FAR = 1e6  # scaled values are cut here first, which keeps their squares finite
+_RISE = 1 / 3  # of a ramp; with more, small tables are overfitted
 _CYCLES = (1.0, 7.0, 365.2425)  # days
 
 
@@ -24,7 +25,7 @@ _CYCLES = (1.0, 7.0, 365.2425)  # days
 class Quantity:
     """A column of numbers, or of dates as days since 1970. An empty cell becomes the median, `centre`.
 
-    With s = (value - centre) / scale, the inputs are s / sqrt(1 + (s / CLIP)^2); a ramp from 0 to 1 between each two
+    With s = (value - centre) / scale, the inputs are s / sqrt(1 + (s / CLIP)^2); a ramp between each two
     `knots` of s (a piecewise-linear encoding); the sine and cosine of each of `cycles`; and, if `flag`, 1 for empty.
     """
 
@@ -93,19 +94,20 @@ class Quantity:
             s = np.clip((values - self.centre) / self.scale, -FAR, FAR).astype(np.float32)
         out[0] = s / np.sqrt(1 + s * s / CLIP**2)
         if self.knots:
-            ramps, (starts, slopes) = out[1 : len(self.knots)], self.ramps()
-            np.subtract(s, starts[:, None], out=ramps)
-            ramps *= slopes[:, None]
-            np.clip(ramps, 0, 1, out=ramps)
+            ramps, (low, high, zero, slope) = out[1 : len(self.knots)], self.ramps()[:, :, None]
+            np.minimum(np.maximum(s, low, out=ramps), high, out=ramps)
+            ramps -= zero
+            ramps *= slope
         for index, cycle in enumerate(self.cycles):
             angle, row = (values % cycle * (2 * np.pi / cycle)).astype(np.float32), max(1, len(self.knots)) + 2 * index
             out[row], out[row + 1] = np.sin(angle), np.cos(angle)
         if self.flag:
             out[-1] = empty
 
-    def ramps(self) -> tuple[HostArray, HostArray]:
-        """Where each starts, and its slope."""
-        return np.array(self.knots[:-1], np.float32), (1 / np.diff(self.knots)).astype(np.float32)
+    def ramps(self) -> HostArray:
+        """Rows (low, high, zero, slope): a ramp is (clip(s, low, high) - zero) * slope, and is 0 at the median."""
+        low, high = np.array(self.knots[:-1]), np.array(self.knots[1:])
+        return np.stack([low, high, np.clip(0, low, high), _RISE / (high - low)]).astype(np.float32)
 
 
 @dataclass(frozen=True)
