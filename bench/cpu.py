@@ -1,45 +1,79 @@
-"""Race gpubp against PyTorch, JAX and scikit-learn on this machine's CPU."""
+"""Race gpubp against JAX, PyTorch, scikit-learn and ONNX Runtime on this machine's CPU."""
 
 import argparse
+import datetime
+import secrets
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
-from bench import peers, workloads
-from bench.peers.ours import Gpubp
-from bench.race import Field, summary
-from gpubp.benchmark import ceilings, machine
-from gpubp.benchmark.timing import Effort
+from bench import peers, record, workloads
+from bench.parts import calls, growth, processes, training
+from bench.parts.settings import Settings
+from bench.race import Row, summary
+from gpubp.benchmark import machine
 
-PEERS = ("jax", "jax transposed", "jax eigen", "torch eager", "torch compiled", "sklearn")
-_FULL = Effort(turns=7, turn_seconds=0.8, most_units=4)
-_QUICK = Effort(turns=5, turn_seconds=0.3, most_units=4, patience=0.8, least_turns=2)
+PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
+    **{name: partial(training.named, name) for name in workloads.CPU},
+    "float64": training.float64,
+    "shapes": training.shapes,
+    "latency": calls.latency,
+    "bulk": calls.bulk,
+    "online": calls.online,
+    "startup": processes.startup,
+    "memory": processes.memory,
+    "concurrent": processes.concurrent,
+    "scaling": growth.scaling,
+    "sparse": growth.sparse_input,
+}
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m bench.cpu", description=__doc__)
+    known = dict.fromkeys([*map(peers.library, peers.PREDICTING), *peers.PREDICTING])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--peers", nargs="*", choices=known, metavar="PEER", help=f"any of {', '.join(known)}, or none")
+    parser.add_argument("--quick", action="store_true", help="short turns against JAX, for tuning; not recorded")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the benchmark itself; not recorded")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the shapes; fresh by default")
+    parser.add_argument("--shapes", type=int, nargs="+", default=range(1, 21), metavar="N", help="which ones (1 to 20)")
+    parser.add_argument("--images", type=Path, default=workloads.FASHION_MNIST, help="the folder of Fashion-MNIST")
+    parser.add_argument("--out", type=Path, help="record here, and not in bench/results/cpu.json")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    if options.peers is None:
+        options.peers = ["jax"] if options.quick else list(known)
+    if not (options.out or options.quick or options.toy):
+        options.out = record.RESULTS / "cpu.json"
+    return options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m bench.cpu", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(workloads.CPU)}; all by default")
-    parser.add_argument("--peers", nargs="*", help=f"libraries or contestants among {', '.join(PEERS)}")
-    parser.add_argument("--quick", action="store_true", help="a few seconds against JAX, for tuning")
-    parser.add_argument("--precision", choices=["float32", "float64"], default="float32")
-    options = parser.parse_args(arguments)
-    wanted = options.peers if options.peers is not None else ["jax"] if options.quick else PEERS
-    names = ["gpubp", *(name for name in PEERS if name in wanted or peers.library(name) in wanted)]
-    print(machine.describe())
-    agreed, ceiling = True, 0.0
-    for name in options.workloads or workloads.CPU:
-        named = workloads.CPU[name]
-        named = named._replace(workload=replace(named.workload, precision=options.precision))
-        ceiling = ceiling or max(ceilings.cpu_flops(named.workload.dtype).values())
-        field = Field(names, workloads.named_problem(named, reuse=options.quick))
-        row = field.train(_QUICK if options.quick else _FULL)
-        ours = field.contestants["gpubp"]
-        assert isinstance(ours, Gpubp)
-        traced = ours.net.gradients(field.problem.x[:512], field.problem.y[:512], per_row=True)
-        density = [float((a != 0).mean()) for a in (traced.activations or [])[:-1]]
-        print(summary(row | {"workload": name, "target": named.target, "ceiling": ceiling, "density": density}))
-        agreed &= not row["disagree"] and not row["failures"]
-    return 0 if agreed else 1
+    """The status is 1 if a part or a peer failed, or if an answer disagreed. A missed target is only a result."""
+    options = parse(arguments)
+    settings = Settings(options.peers, options.images, options.seed, options.shapes, options.quick, options.toy)
+    results, here, sound = record.Record(options.out), machine.describe(record.PACKAGES), True
+    print(machine.summary(here))
+    if results.contents.get("machine") != here:  # figures from two machines never share a file
+        results.restart(machine=here)
+    stamp = {"commit": record.commit(), "date": str(datetime.date.today())}
+    for part in options.parts or PARTS:
+        began, rows = time.perf_counter(), [row for row in results.rows if row["part"] != part]
+        try:
+            for row in PARTS[part](settings):
+                print(summary(row), flush=True)
+                rows.append({"part": part} | row | stamp)
+                results.update(rows=sorted(rows, key=lambda row: list(PARTS).index(row["part"])))
+                sound &= not (row.get("disagree") or row.get("failures"))
+        except Exception:
+            traceback.print_exc()
+            sound = False
+        print(f"({part} took {time.perf_counter() - began:.0f} s)\n", flush=True)
+    return 0 if sound else 1
 
 
 if __name__ == "__main__":

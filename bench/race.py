@@ -1,17 +1,24 @@
 """One race: gpubp and its peers do the same work in turns, and their answers are compared."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, reduce
 from typing import Any
+
+import numpy as np
 
 from bench import peers
 from bench.peers.contestant import Contestant, UnsupportedError
 from bench.workloads import Problem, row_orders
 from gpubp.benchmark import timing
-from gpubp.benchmark.timing import Effort, Timing, duration
-from gpubp.benchmark.workload import COST_TOLERANCE, cost_gap
+from gpubp.benchmark.timing import Effort, Run, Timing, amount, duration, repeated
+from gpubp.benchmark.workload import COST_TOLERANCE, Workload, answer_gap, cost_gap
 
 Row = dict[str, Any]  # one line of results, as JSON holds it
+
+_CHUNK = 2000
+_CLOSE = 1.3
+_ANSWER_TOLERANCE = 2e-3  # a float32 sum over 60,000 rows that mostly cancels, with a ReLU or two on the other side
 
 
 class Field:
@@ -34,55 +41,125 @@ class Field:
             self.failures[name] = f"{type(error).__name__}: {error}"[:400]
             print(f"{name} failed: {self.failures[name]}", file=sys.stderr)
 
-    def train(self, effort: Effort) -> Row:
-        """Time a step, from whole calls of up to `effort.most_units` epochs."""
-        workload = self.problem.workload
+    def train(self, effort: Effort, first_epoch: bool = False) -> Row:
+        """Time a step, in calls of whole epochs. Compare the last epoch's cost, or the first's."""
         # Beyond the turns, a call warms up, and calls of at least doubling length find the length of a turn.
-        orders = row_orders(workload, 1 + (effort.turns + 2) * effort.most_units)
+        orders = row_orders(self.problem.workload, 2 if first_epoch else 1 + (effort.turns + 2) * effort.most_units)
         for contestant in self.contestants.values():
             contestant.prepare(orders)
-        timings = timing.race({name: c.train for name, c in self.contestants.items()}, effort, self.fail)
-        ours = self.contestants["gpubp"].costs
+        return self._steps(
+            {name: contestant.train for name, contestant in self.contestants.items()}, effort, first_epoch
+        )
+
+    def stream(self, effort: Effort) -> Row:
+        """Time a step that is a call of its own."""
+        x, y, steps = self.problem.x, self.problem.y, self.problem.workload.steps
+        batches = list(zip(np.split(x, steps), np.split(y, steps), strict=True))
+        return self._steps({name: repeated(partial(c.stream, batches)) for name, c in self.contestants.items()}, effort)
+
+    def _steps(self, epochs: Mapping[str, Run], effort: Effort, first_epoch: bool = False) -> Row:
+        workload, timings = self.problem.workload, timing.race(epochs, effort, self.fail)
+        ours = self.contestants["gpubp"].costs[: 1 if first_epoch else None]
         gaps = {name: cost_gap(self.contestants[name].costs, ours) for name in timings}
         per_step = {name: epoch.per(workload.steps) for name, epoch in timings.items()}
         return self.row(per_step, gaps, COST_TOLERANCE) | {"cost": ours[-1], "flop": workload.flop}
 
+    def call(self, method: str, effort: Effort) -> Row:
+        """Time `predict`, `evaluate` or `gradients` on all of the problem's rows.
+
+        One row arrives as a NumPy array, as a request does. Many are in each library's own arrays beforehand, and
+        peers take them both whole and in chunks that stay in the cache.
+        """
+        arrays = (self.problem.x,) if method == "predict" else (self.problem.x, self.problem.y)
+        rows, calls = len(self.problem.x), dict[str, Callable[[], Any]]()
+        for name, contestant in self.contestants.items():
+            function = getattr(contestant, method)
+            calls[name] = partial(function, *(arrays if rows == 1 else map(contestant.put, arrays)))
+            if name != "gpubp" and rows > _CHUNK and not rows % _CHUNK:
+                chunks = [[contestant.put(a[i : i + _CHUNK]) for a in arrays] for i in range(0, rows, _CHUNK)]
+                calls[f"{name}, chunks"] = partial(_in_chunks, function, chunks)
+        timings = timing.race({name: repeated(call) for name, call in calls.items()}, effort, self.fail)
+        answers = {name: [calls[name]()] if method == "predict" else calls[name]() for name in timings}
+        gaps = {name: answer_gap(answer, answers["gpubp"]) for name, answer in answers.items()}
+        return self.row(timings, gaps, _ANSWER_TOLERANCE)
+
     def row(self, timings: Mapping[str, Timing], gaps: Mapping[str, float], tolerance: float) -> Row:
         """`gaps` holds each contestant's relative distance from gpubp's answer."""
-        workload = self.problem.workload
-        rivals = {name: t.median for name, t in timings.items() if peers.library(name) != "gpubp"}
-        best = min(rivals, key=rivals.__getitem__, default=None)
-        return {
-            "layers": workload.shape,
-            "batch": workload.batch,
-            "rows": workload.rows,
-            "activation": workload.activation,
-            "objective": workload.cost,
-            "optimizer": type(workload.optimizer).__name__,
-            "precision": workload.precision,
-            "data": self.problem.source,
-            "times": {name: t._asdict() | {"gap": gaps[name]} for name, t in timings.items()},
-            "best_peer": best,
-            "speedup": best and rivals[best] / timings["gpubp"].median,
-            "disagree": [name for name in timings if not gaps[name] <= tolerance],
-            "failures": self.failures,
-        }
+        row = describe(self.problem.workload, self.problem.source) | standings(timings)
+        for name, gap in gaps.items():
+            row["times"][name]["gap"] = gap
+        return row | {"disagree": [name for name in gaps if not gaps[name] <= tolerance], "failures": self.failures}
+
+
+def describe(workload: Workload, source: str = "random rows") -> Row:
+    return {
+        "layers": workload.shape,
+        "batch": workload.batch,
+        "rows": workload.rows,
+        "activation": workload.activation,
+        "objective": workload.cost,
+        "optimizer": type(workload.optimizer).__name__,
+        "precision": workload.precision,
+        "data": source,
+    }
+
+
+def standings(timings: Mapping[str, Timing]) -> Row:
+    """Everyone's time, and how many times as fast as the best peer gpubp was."""
+    rivals = {name: t.median for name, t in timings.items() if peers.library(name) != "gpubp"}
+    best = min(rivals, key=rivals.__getitem__, default=None)
+    times = {name: t._asdict() for name, t in timings.items()}
+    return {"times": times, "best_peer": best, "speedup": best and rivals[best] / timings["gpubp"].median}
+
+
+def _in_chunks(function: Callable[..., Any], chunks: list[list[Any]]) -> Any:
+    """Outputs are joined, and lists of means are averaged."""
+    answers = (function(*chunk) for chunk in chunks)
+    if len(chunks[0]) == 1:
+        return np.concatenate(list(answers))
+    totals = reduce(lambda sums, more: [a + b for a, b in zip(sums, more, strict=True)], answers)
+    return [total / len(chunks) for total in totals]
+
+
+def final(heat: Row, newcomers: Iterable[str], race: Callable[[list[str]], Row]) -> Row:
+    """Race gpubp and the best peer of `heat` again, beside contestants that are slow to compile."""
+    winner = [heat["best_peer"].partition(",")[0]] if heat["best_peer"] else []
+    row = race(["gpubp", *winner, *newcomers])
+    merged = {key: heat[key] | row[key] for key in ("times", "failures")}
+    return heat | row | merged | {"disagree": sorted({*heat["disagree"], *row["disagree"]})}
+
+
+def sparing_compilation(names: list[str], race: Callable[[list[str]], Row]) -> Row:
+    """torch.compile takes many seconds for each shape, so it enters only where eager PyTorch comes close."""
+    heat = race([name for name in names if name != "torch compiled"])
+    medians = {name: figures["median"] for name, figures in heat["times"].items()}
+    eager = [median for name, median in medians.items() if name.startswith("torch eager")]
+    if "torch compiled" not in names or (eager and min(eager) > _CLOSE * medians[heat["best_peer"]]):
+        return heat
+    return final(heat, ["torch compiled"], race)
 
 
 def summary(row: Row) -> str:
     """A row as it is printed while the benchmark runs."""
-    lines = [f"{row['workload']}: {row['layers']}, batch {row['batch']}, {row['activation']}, {row['precision']}"]
-    for name, figures in row["times"].items():
+    about = "{layers}, batch {batch}, {activation}, {objective}, {optimizer}, {precision}, {data}"
+    lines = [f"{row['workload']}: {about.format(**row)}"]
+    for name, figures in row.get("times", {}).items():
         t = Timing(*(figures[field] for field in Timing._fields))
-        line = f"  {name:<21}{duration(t.median):>9} ±{t.spread:4.0%}  compile {t.compile:5.2f} s"
-        line += f"  gap {figures['gap']:7.1e}"
-        if "flop" in row:
-            line += f"{row['flop'] / t.median / 1e9:9.1f} GFLOP/s"
+        line = f"  {name:<27}{duration(t.median):>8} ±{t.spread:4.0%}  compile {t.compile:5.2f} s"
+        if "gap" in figures:
+            line += f"  gap {figures['gap']:7.1e}"
         if "ceiling" in row:
-            line += f"{row['flop'] / t.median / row['ceiling']:6.0%} of the limit"
-        lines.append(line + ("  DISAGREES" if name in row["disagree"] else ""))
-    if row.get("density"):
-        lines.append("  non-zero activations: " + ", ".join(f"{share:.0%}" for share in row["density"]))
-    if row["best_peer"]:
-        lines.append(f"  {row['speedup']:.2f}x {row['best_peer']} (target {row['target']:g}x)")
+            rate = row["flop"] / t.median
+            line += f"{rate / 1e9:10.1f} GFLOP/s{rate / row['ceiling']:6.0%} of the limit"
+        lines.append(line + ("  DISAGREES" if name in row.get("disagree", ()) else ""))
+    lines += [f"  {name:<27}{amount(size):>8}" for name, size in row.get("bytes", {}).items()]
+    if "density" in row:
+        lines.append("  non-zeros by layer: " + ", ".join(f"{share:.0%}" for share in row["density"]))
+    if "new_kernels" in row:
+        lines.append(f"  kernels compiled: {row['new_kernels']}")
+    if "ratio" in row:
+        lines.append(f"  ratio {row['ratio']:.2f}")
+    if row.get("best_peer"):
+        target = f" (target {row['target']:g}x)" if "target" in row else ""
+        lines.append(f"  {row['speedup']:.2f}x {row['best_peer']}{target}")
     return "\n".join(lines)

@@ -2,18 +2,24 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import gpubp
+from gpubp.benchmark.timing import Effort
 from gpubp.benchmark.workload import Workload
 from gpubp.blueprint import Blueprint
+from gpubp.readers.arrays import read_idx
 from gpubp_kernels import counters
 from gpubp_kernels.backend import HostArray
 
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # from Debian's dataset-fashion-mnist
 CACHE = Path(__file__).parent / ".cache"
+TOY_EFFORT = Effort(turns=1, most_units=1)
+_PIXELS, _CLASSES = 784, 10
 
 
 class Named(NamedTuple):
@@ -32,6 +38,14 @@ CPU = {
     "wide": Named(_WIDE, 1.7, 2),
     "wide-tanh": Named(replace(_WIDE, activation="tanh"), 1, 0),
 }
+_MEDIUM = Workload((784, 1024, 1024, 10), 1024, 64)
+CUDA = {
+    "small": Named(Workload((784, 256, 128, 10), 128, 464), 2.5),
+    "narrow": Named(Workload((32, 64, 64, 64, 64, 16), 262_144, 16, precision="bf16"), 5),
+    "medium-tf32": Named(replace(_MEDIUM, precision="tf32"), 1.5),
+    "medium-bf16": Named(replace(_MEDIUM, precision="bf16"), 1.5),
+    "wide": Named(Workload((1024, 4096, 4096, 4096, 1000), 4096, 16, precision="bf16"), 1.2),
+}
 
 
 @dataclass(frozen=True)
@@ -49,21 +63,44 @@ class Problem:
         net = workload.network(engine="array")
         return Problem(workload, *(rows or workload.random_rows()), net.weights, net.biases)
 
+    def first(self, batch: int, steps: int) -> "Problem":
+        """The same weights with so many batches: the first of the rows, or new random ones if these are too few."""
+        workload = replace(self.workload, batch=batch, steps=steps)
+        enough = workload.rows <= len(self.x) or self.source != "random rows"
+        x, y = (self.x, self.y) if enough else workload.random_rows()
+        return replace(self, workload=workload, x=x[: workload.rows], y=y[: workload.rows])
 
-def named_problem(named: Named, reuse: bool = False) -> Problem:
-    """`reuse` keeps the trained weights between runs."""
+
+def toy(workload: Workload) -> Workload:
+    layers = tuple(min(width, 64) for width in workload.layers)
+    return replace(workload, layers=layers, batch=min(workload.batch, 16), steps=min(workload.steps, 2))
+
+
+def named_problem(named: Named, images: Path, reuse: bool = False) -> Problem:
+    """All of Fashion-MNIST if it fits the network, else random rows. `reuse` keeps the weights between runs."""
     workload = named.workload
-    source, (x, y) = "random rows", workload.random_rows()
-    saved = CACHE / f"{hashlib.sha256(repr((named, source)).encode()).hexdigest()[:16]}.safetensors"
+    if (workload.layers[0], workload.layers[-1]) == (_PIXELS, _CLASSES):
+        source, (x, y) = "Fashion-MNIST", _images(images, workload.dtype)
+    else:
+        source, (x, y) = "random rows", workload.random_rows()
+    saved = CACHE / f"{hashlib.sha256(repr((named, source)).encode()).hexdigest()[:16]}.npz"
     if reuse and saved.exists():
-        net = gpubp.load(saved, "cpu")
+        arrays = list(np.load(saved).values())
     else:
         net = workload.network()
         net.fit(x, y, named.head_start, workload.batch, workload.optimizer)
+        arrays = [*net.weights, *net.biases]
         if reuse:
             CACHE.mkdir(exist_ok=True)
-            net.save(saved)
-    return Problem(workload, x[: workload.rows], y[: workload.rows], net.weights, net.biases, source)
+            np.savez(saved, *arrays)
+    depth = len(workload.layers) - 1
+    return Problem(workload, x, y, arrays[:depth], arrays[depth:], source)
+
+
+@cache
+def _images(folder: Path, dtype: np.dtype[np.floating]) -> tuple[HostArray, HostArray]:
+    x, y = (read_idx(folder / f"train-{part}-ubyte.gz") for part in ("images-idx3", "labels-idx1"))
+    return np.divide(x.reshape(len(x), -1), 255, dtype=dtype), y.astype(np.int64)
 
 
 def row_orders(workload: Workload, epochs: int) -> HostArray:

@@ -22,6 +22,7 @@ FORMULAS = [
     ("sine", "quadratic"),
 ]
 CASES = [(name, case) for name in ("jax", "torch eager") for case in range(len(FORMULAS))]
+CASES += [("jax graph", 0), ("torch graph", 0)]
 CASES += [("jax transposed", 0), ("jax eigen", 0), ("sklearn", 0), ("sklearn", 1)]
 
 

@@ -13,14 +13,22 @@ _CONTESTANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "jax": ("with_jax", "Jax", {}),
     "jax transposed": ("with_jax", "Jax", {"transposed": True}),
     "jax eigen": ("with_jax", "Jax", {"eigen": True}),
+    "jax graph": ("with_jax", "Jax", {"graph": True}),
     "torch eager": ("with_torch", "Torch", {}),
     "torch compiled": ("with_torch", "Torch", {"compiled": True}),
+    "torch graph": ("with_torch", "TorchGraph", {}),
+    "torch compiled graph": ("with_torch", "TorchGraph", {"compiled": True}),
     "sklearn": ("with_sklearn", "Sklearn", {}),
+    "onnxruntime": ("with_onnx", "Onnx", {}),
+    "onnxruntime serial": ("with_onnx", "Onnx", {"threads": 1}),
 }
+
+ON_CPU = ("jax", "jax transposed", "jax eigen", "torch eager", "torch compiled", "sklearn")
+PREDICTING = (*ON_CPU, "onnxruntime", "onnxruntime serial")
 
 
 def library(name: str) -> str:
-    return name.split()[0]
+    return name.split()[0].rstrip(",")
 
 
 def make(name: str, problem: Problem, device: str = "cpu") -> Contestant:

@@ -1,7 +1,7 @@
 """JAX: `jit` around `lax.scan` over an epoch, with the parameters and moments donated."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -9,11 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import gpubp
-from bench.peers.contestant import Contestant
+from bench.peers.contestant import Batches, Contestant
 from bench.workloads import Problem
+from gpubp.costs import as_cost
 from gpubp.optimizers import Optimizer
 from gpubp_kernels.backend import HostArray
 
+_ONE_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_command_buffer_unroll_loops": True,
+    "xla_gpu_graph_min_graph_size": 1,
+}
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "identity": lambda z: z,
     "sigmoid": jax.nn.sigmoid,
@@ -70,11 +76,11 @@ def _update(optimizer: Optimizer, w: Any, g: Any, moments: list[Any], t: Any) ->
 class Jax(Contestant):
     """`transposed` stores weights as (n_out, n_in). `eigen` takes CPU products from Eigen instead of YNNPACK.
 
-    Each of the two is the fastest for some shapes. `unroll` puts several steps in one turn of the loop.
+    Each of the two is the fastest for some shapes. `graph` makes the whole loop one CUDA graph.
     """
 
     def __init__(
-        self, problem: Problem, device: str, transposed: bool = False, eigen: bool = False, unroll: int = 1
+        self, problem: Problem, device: str, transposed: bool = False, eigen: bool = False, graph: bool = False
     ) -> None:
         super().__init__(problem)
         jax.config.update("jax_enable_x64", self.workload.precision == "float64")
@@ -87,11 +93,18 @@ class Jax(Contestant):
         moments = len(self.workload.optimizer.moments)
         slots = [[array.copy(), *(np.zeros(array.shape, array.dtype) for _ in range(moments))] for array in arrays]
         self.state = self._put((slots, np.zeros((), self.workload.dtype)))
-        self.unroll, self.contraction = unroll, (((1,), (int(transposed),)), ((), ()))
+        self.transposed = transposed
         options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if device == "cpu" else {}
         options |= {"xla_cpu_experimental_ynn_fusion_type": ""} if eigen else {}
-        self.jit = partial(jax.jit, compiler_options=options)
-        self.epoch = self.jit(self._epoch, donate_argnums=0)
+        options |= _ONE_GRAPH if graph else {}
+        jit = partial(jax.jit, compiler_options=options)
+        self.epoch, self.tally = jit(self._epoch, donate_argnums=0), jit(self._tally, donate_argnums=(0, 1))
+        self.outputs, self.scores, self.gradient = jit(self._outputs), jit(self._scores), jit(jax.grad(self._cost))
+
+    @cached_property
+    def parameters(self) -> list[Any]:
+        """For the calls that do not train, and that no training follows."""
+        return [slot[0] for slot in self.state[0]]
 
     def _put(self, arrays: Any) -> Any:
         return jax.block_until_ready(jax.device_put(arrays, self.device))
@@ -100,7 +113,7 @@ class Jax(Contestant):
         for layer in range(0, len(parameters), 2):
             w, b = (array.astype(self.operand) for array in parameters[layer : layer + 2])
             a = _ACTIVATIONS[self.workload.activation](a) if layer else a
-            a = jax.lax.dot_general(a, w, self.contraction, self.precision) + b
+            a = jax.lax.dot_general(a, w, (((1,), (int(self.transposed),)), ((), ())), self.precision) + b
         return a.astype(self.workload.dtype)
 
     def _cost(self, parameters: list[Any], x: Any, y: Any) -> Any:
@@ -119,17 +132,46 @@ class Jax(Contestant):
         def step(state: Any, rows: Any) -> tuple[Any, Any]:
             return self._step(state, *(array.at[rows].get(mode="promise_in_bounds") for array in (x, y)))
 
-        state, costs = jax.lax.scan(step, state, order, unroll=self.unroll)
+        state, costs = jax.lax.scan(step, state, order)
         return state, costs.mean()
 
+    def _tally(self, state: Any, total: Any, x: Any, y: Any) -> tuple[Any, Any]:
+        state, cost = self._step(state, x, y)
+        return state, total + cost
+
+    def _outputs(self, parameters: list[Any], x: Any) -> Any:
+        return _ACTIVATIONS[as_cost(self.workload.cost).output.name](self._z(parameters, x))
+
+    def _scores(self, parameters: list[Any], x: Any, y: Any) -> Any:
+        z = self._z(parameters, x)
+        return jnp.stack([_COSTS[self.workload.cost](z, y).sum() / len(x), (z.argmax(axis=1) == y).mean()])
+
+    def put(self, array: HostArray) -> Any:
+        return self._put(array.astype(self.operand, copy=False) if array is self.problem.x else array)
+
     def prepare(self, orders: HostArray) -> None:
-        x = self.problem.x.astype(self.operand, copy=False)
-        self.x, self.y, self.orders = self._put((x, self.problem.y, list(orders.view(np.uint32))))
+        super().prepare(orders)
+        self.orders = self._put(list(orders.view(np.uint32)))
 
     def train(self, epochs: int) -> None:
         costs = []
-        for epoch in range(len(self.costs), len(self.costs) + epochs):
-            self.state, cost = self.epoch(self.state, self.x, self.y, self.orders[epoch])
+        for order in self.coming(epochs):
+            self.state, cost = self.epoch(self.state, self.x, self.y, order)
             costs.append(cost)
         jax.block_until_ready(self.state)
         self.costs += map(float, costs)
+
+    def stream(self, batches: Batches) -> None:
+        total = self._put(np.zeros((), self.workload.dtype))
+        for x, y in batches:
+            self.state, total = self.tally(self.state, total, x, y)
+        self.costs.append(float(total) / len(batches))
+
+    def predict(self, x: Any) -> HostArray:
+        return np.asarray(self.outputs(self.parameters, x))
+
+    def evaluate(self, x: Any, y: Any) -> list[Any]:
+        return list(np.asarray(self.scores(self.parameters, x, y)))
+
+    def gradients(self, x: Any, y: Any) -> list[HostArray]:
+        return [np.asarray(g) if self.transposed else np.asarray(g).T for g in self.gradient(self.parameters, x, y)]

@@ -7,7 +7,7 @@ import sklearn
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import gpubp
-from bench.peers.contestant import Contestant, UnsupportedError
+from bench.peers.contestant import Batches, Contestant, UnsupportedError
 from bench.workloads import Problem
 from gpubp_kernels.backend import HostArray
 
@@ -34,9 +34,9 @@ class Sklearn(Contestant):
             solver = {"solver": "adam"}
         else:
             raise UnsupportedError
-        if workload.activation not in _ACTIVATIONS or workload.cost not in ("log_likelihood", "quadratic"):
+        classes = workload.cost in ("log_likelihood", "kl_divergence")
+        if workload.activation not in _ACTIVATIONS or not (classes or workload.cost == "quadratic"):
             raise UnsupportedError
-        classes = workload.cost == "log_likelihood"
         # For regression it reports the mean over outputs, but descends their sum as we do.
         self.cost_factor = 1 if classes else workload.layers[-1]
         self.random = _GivenOrder(0)
@@ -58,12 +58,22 @@ class Sklearn(Contestant):
         self.model.coefs_ = [w.T.copy() for w in problem.weights]
         self.model.intercepts_ = [b.copy() for b in problem.biases]
 
-    def prepare(self, orders: HostArray) -> None:
-        self.orders = orders
+    def _fit(self, x: HostArray, y: HostArray) -> float:
+        with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+            return float(self.model.partial_fit(x, y).loss_) * self.cost_factor
 
     def train(self, epochs: int) -> None:
+        for order in self.coming(epochs):
+            self.random.order = order.ravel()
+            self.costs.append(self._fit(self.x, self.y))
+
+    def stream(self, batches: Batches) -> None:
+        self.costs.append(sum(self._fit(x, y) for x, y in batches) / len(batches))
+
+    def predict(self, x: Any) -> Any:
         with sklearn.config_context(assume_finite=True):
-            for _ in range(epochs):
-                self.random.order = self.orders[len(self.costs)].ravel()
-                self.model.partial_fit(self.problem.x, self.problem.y)
-                self.costs.append(float(self.model.loss_) * self.cost_factor)
+            return self.model.predict_proba(x)
+
+    def evaluate(self, x: Any, y: Any) -> list[Any]:
+        a = self.predict(x)
+        return [-np.log(a[np.arange(len(y)), y]).mean(), (a.argmax(axis=1) == y).mean()]

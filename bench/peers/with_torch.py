@@ -1,16 +1,19 @@
-"""PyTorch with its fused optimizers: eager or compiled."""
+"""PyTorch with its fused optimizers: eager or compiled, and with or without a CUDA graph."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
 import gpubp
-from bench.peers.contestant import Contestant
+from bench.peers.contestant import Batches, Contestant
 from bench.workloads import Problem
+from gpubp.costs import as_cost
 from gpubp_kernels.backend import HostArray
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
@@ -60,27 +63,33 @@ def _flushing_denormals() -> Iterator[None]:
 
 
 class Torch(Contestant):
+    capturable = False
+
     def __init__(self, problem: Problem, device: str, compiled: bool = False) -> None:
         super().__init__(problem)
         self.device, self.compiled = torch.device(device), compiled
         self.bf16 = self.workload.precision == "bf16"
+        torch.set_float32_matmul_precision("high" if self.workload.precision == "tf32" else "highest")
         self.parameters = [
             torch.tensor(array, device=self.device, requires_grad=True)
             for pair in zip(problem.weights, problem.biases, strict=True)
             for array in pair
         ]
-        self.optimizer = self._optimizer()
         self.total = torch.zeros((), dtype=self.parameters[0].dtype, device=self.device)
         if compiled:
             torch.compiler.reset()  # earlier races' shapes count towards its limit on recompilation
-        self.batch_cost = self._compile(self._batch_cost)
+        self.batch_cost, self.cost = self._compile(self._batch_cost), self._compile(self._cost)
+        self.outputs, self.scores = self._compile(self._outputs), self._compile(self._scores)
+        self.output = _ACTIVATIONS[as_cost(self.workload.cost).output.name]
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, fullgraph=True, dynamic=False) if self.compiled else function
 
-    def _optimizer(self, **settings: Any) -> Any:
+    @cached_property
+    def optimizer(self) -> Any:
         ours = self.workload.optimizer
-        settings["foreach" if isinstance(ours, gpubp.RMSprop) else "fused"] = True  # RMSprop has no fused form
+        settings = {"foreach" if isinstance(ours, gpubp.RMSprop) else "fused": True}  # RMSprop has no fused form
+        settings |= {"capturable": True} if self.capturable else {}
         return getattr(torch.optim, type(ours).__name__)(self.parameters, **asdict(ours), **settings)
 
     def _z(self, a: Any) -> Any:
@@ -109,15 +118,89 @@ class Torch(Contestant):
         for rows in order:
             self._descend(self.batch_cost(rows))
 
+    def _outputs(self, x: Any) -> Any:
+        return self.output(self._z(x))
+
+    def _scores(self, x: Any, y: Any) -> Any:
+        z = self._z(x)
+        return torch.stack([_COSTS[self.workload.cost](z, y), (z.argmax(1) == y).to(z.dtype).mean()])
+
+    def put(self, array: HostArray) -> Any:
+        tensor = torch.from_numpy(array).to(self.device)
+        return tensor.bfloat16() if self.bf16 and array is self.problem.x else tensor
+
     def prepare(self, orders: HostArray) -> None:
-        x, self.y, self.orders = (torch.from_numpy(a).to(self.device) for a in (self.problem.x, self.problem.y, orders))
-        self.x = x.bfloat16() if self.bf16 else x
+        super().prepare(orders)
+        self.orders = self.put(orders)
 
     def train(self, epochs: int) -> None:
         totals = []
         with _flushing_denormals():
-            for epoch in range(len(self.costs), len(self.costs) + epochs):
+            for order in self.coming(epochs):
                 self.total.zero_()
-                self._epoch(self.orders[epoch])
+                self._epoch(order)
                 totals.append(self.total.clone())
         self.costs += [total.item() / self.workload.steps for total in totals]
+
+    def stream(self, batches: Batches) -> None:
+        self.total.zero_()
+        with _flushing_denormals():
+            for x, y in batches:
+                self._descend(self.cost(torch.from_numpy(x), torch.from_numpy(y)))
+        self.costs.append(self.total.item() / len(batches))
+
+    def predict(self, x: Any) -> Any:
+        with torch.inference_mode():
+            return self.outputs(x if isinstance(x, torch.Tensor) else torch.from_numpy(x)).numpy()
+
+    def evaluate(self, x: Any, y: Any) -> list[Any]:
+        with torch.inference_mode():
+            return list(self.scores(x, y).numpy())
+
+    def gradients(self, x: Any, y: Any) -> list[HostArray]:
+        return [g.numpy() for g in torch.autograd.grad(self.cost(x, y), self.parameters)]
+
+    def peak_memory(self) -> int:
+        """The most bytes in CUDA tensors during an epoch, without the data. Nothing else may be on the device."""
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        self.train(1)
+        return int(
+            torch.cuda.max_memory_allocated() - sum(a.nbytes for a in (self.x, self.y, self.orders) if a.is_cuda)
+        )
+
+
+class TorchGraph(Torch):
+    """Up to 16 whole steps in one CUDA graph: gathering, forward, backward and the update.
+
+    The graph reads its row numbers from one buffer. A CPU has no graphs, so a rehearsal calls the steps instead.
+    """
+
+    capturable = True
+    replay: Callable[[], object] | None = None
+
+    def _steps(self) -> None:
+        super()._epoch(self.rows)
+
+    def _epoch(self, order: Any) -> None:
+        for rows in order.split(math.gcd(len(order), 16)):
+            if self.replay is None:
+                self.rows = rows.clone()
+                self.replay = self._run_then_capture()
+            else:
+                self.rows.copy_(rows)
+                self.replay()
+
+    def _run_then_capture(self) -> Any:
+        """Capture executes nothing, and needs a run before it on a side stream. So these steps are taken once."""
+        if self.device.type != "cuda":
+            self._steps()
+            return self._steps
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._steps()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
+            self._steps()
+        return graph.replay

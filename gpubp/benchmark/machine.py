@@ -41,3 +41,10 @@ def describe(packages: Iterable[str] = ()) -> dict[str, Any]:
         "blas": sorted({f"{pool['internal_api']} {pool['version']} {pool.get('architecture', '')}" for pool in pools}),
         "versions": versions(["numpy", "numba", *packages]),
     }
+
+
+def summary(machine: dict[str, Any]) -> str:
+    """What `describe` gave, as a sentence."""
+    software = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
+    blas = f"; BLAS: {', '.join(machine['blas'])}" if machine["blas"] else ""
+    return f"{machine['cores']} cores of {machine['cpu']}, {machine['system']}; {software}{blas}"

@@ -1,11 +1,12 @@
 """The one stopwatch. Contestants take turns, so that a machine whose speed drifts treats them all alike."""
 
 import gc
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 Run = Callable[[int], object]  # does so many units of work, and returns only when the device has finished them
 
@@ -21,6 +22,11 @@ class Timing(NamedTuple):
     high: float  # the third
     compile: float  # what the first call took beyond the median: compilation, graph capture and allocation
     turns: int
+
+    @staticmethod
+    def of(turns: Sequence[float], first_call: float = 0.0) -> "Timing":
+        low, median, high = np.quantile(turns, [0.25, 0.5, 0.75]).tolist()
+        return Timing(median, low, high, max(0.0, first_call - median), len(turns))
 
     @property
     def spread(self) -> float:
@@ -93,11 +99,6 @@ class _Lane:
     def done(self, effort: Effort) -> bool:
         return len(self.samples) >= effort.least_turns and sum(self.samples) * self.count > effort.patience
 
-    def timing(self) -> Timing:
-        samples = self.samples * 2 if len(self.samples) == 1 else self.samples
-        low, median, high = statistics.quantiles(samples, method="inclusive")
-        return Timing(median, low, high, max(0.0, self.first - median), len(self.samples))
-
 
 def race(
     runs: Mapping[str, Run], effort: Effort, failed: Callable[[str, Exception], object] | None = None
@@ -117,7 +118,13 @@ def race(
             if not lane.done(effort):
                 lane.take_turn(effort)
         order = order[1:] + order[:1]
-    return {name: lane.timing() for name, lane in lanes.items()}
+    return {name: Timing.of(lane.samples, lane.first) for name, lane in lanes.items()}
+
+
+def amount(size: float) -> str:
+    """Bytes, in three digits and a unit."""
+    unit, scale = ("kB", 1e3) if size < 999.5e3 else ("MB", 1e6) if size < 999.5e6 else ("GB", 1e9)
+    return f"{size / scale:.3g} {unit}"
 
 
 def duration(seconds: float) -> str:

@@ -62,7 +62,13 @@ class Workload:
         return x, y.astype(self.dtype)
 
 
+def answer_gap(answer: Sequence[Any], reference: Sequence[Any]) -> float:
+    """The worst element's difference in any pair of arrays, over that pair's largest value. It is NaN if any is."""
+    pairs = zip(answer, reference, strict=True)
+    return float(np.max([np.abs(np.subtract(a, b)).max() / max(np.abs(b).max(), 1e-12) for a, b in pairs]))
+
+
 def cost_gap(costs: Sequence[float], reference: Sequence[float]) -> float:
     """The relative difference of two runs' costs, in the last epoch that both reached. It is NaN if either is."""
     last = min(len(costs), len(reference)) - 1
-    return abs(costs[last] - reference[last]) / max(abs(reference[last]), 1e-12)
+    return answer_gap([costs[last]], [reference[last]])

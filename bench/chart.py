@@ -1,0 +1,38 @@
+"""The chart of the named workloads."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bench import peers
+from bench.race import Row
+from gpubp.benchmark.chart import new_figure, tidy
+
+_COLOURS = {"gpubp": "#0072b2", "jax": "#e69f00", "torch": "#cc79a7", "sklearn": "#999999"}
+_BAR = 0.2
+
+
+def draw(rows: list[Row], names: Mapping[str, str], machine: dict[str, Any], path: Path) -> None:
+    """Each library's best speed over that of the fastest peer, with the target as a tick."""
+    figure = new_figure(8, 1.3 + 0.62 * len(rows))
+    axes, legend = figure.subplots(), {}
+    for place, row in enumerate(rows):
+        best = row["times"][row["best_peer"]]["median"]
+        for lane, (library, colour) in enumerate(_COLOURS.items()):
+            times = [figures["median"] for name, figures in row["times"].items() if peers.library(name) == library]
+            if times:
+                y = place + (lane - 1.5) * _BAR
+                legend[names.get(library, library)] = axes.barh(y, best / min(times), 0.9 * _BAR, color=colour)
+        y = place - 1.5 * _BAR
+        (target,) = axes.plot(row["target"], y, "k|", markersize=13, markeredgewidth=1.5)
+        spot = max(row["speedup"], row["target"]), y
+        axes.annotate(f"{row['speedup']:.2f}x", spot, (5, 0), textcoords="offset points", va="center", weight="bold")
+    axes.axvline(1, color="#555555", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [f"{row['workload']}\n{row['layers']}, batch {row['batch']}" for row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.6)
+    axes.margins(x=0.12)
+    axes.set_xlabel("Training speed, with the fastest peer as 1")
+    figure.suptitle(f"float32 on {machine['cores']} cores of {machine['cpu']}")
+    figure.legend([*legend.values(), target], [*legend, "target"], loc="outside lower center", ncols=5, frameon=False)
+    tidy(axes, "x")
+    figure.savefig(path)
