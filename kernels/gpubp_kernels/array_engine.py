@@ -4,14 +4,14 @@ Arrays hold one example per row, so the textbook's `W a` is written `a @ W.T`, a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpubp_kernels import counters
 from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace, on_gpu, to_host
-from gpubp_kernels.contract import CLIP_EPSILON, Architecture, Data, Engine, NonFiniteInputError, Steps, Team
+from gpubp_kernels.contract import CLIP_EPSILON, Architecture, Data, Engine, NonFiniteInputError, Product, Steps, Team
 from gpubp_kernels.formulas import BOOST, G, W, Y, Z
 from gpubp_kernels.symbolic.expr import Expr
 from gpubp_kernels.symbolic.interpret import on_arrays
@@ -114,6 +114,29 @@ class ArrayEngine(Engine):
         sound, *slots = on_arrays([rule.sound, *rule.updates], known, self.dtype)
         self.slots, self.steps = slots, self.steps + 1
         return bool(sound.all())
+
+    def kernel(self, product: Product, layer: int, data: Data, steps: Steps) -> Callable[[int], None]:
+        data, rule = self._move(data), steps.rule
+        weights, _ = self.architecture.split(self.slots[0])
+        (_, a, deltas), (_, slopes) = self.backpropagate(data), self.feed_forward(self._inputs(data))
+        coefficients = dict(zip(rule.coefficients, steps.coefficients[0].astype(self.dtype), strict=True))
+
+        def delta() -> Array:
+            return (deltas[layer + 1] @ weights[layer + 1]) * slopes[layer]
+
+        def gradient() -> Array:
+            for part, g in enumerate((deltas[layer].T @ a[layer], deltas[layer].sum(axis=0))):
+                state = (self.architecture.split(slot)[part][layer] for slot in self.slots)
+                known = dict(zip((G, W, *rule.moments), (g, *state), strict=True))
+                updated = on_arrays(rule.updates, known | coefficients, self.dtype)
+            return updated[0]
+
+        def repeat(count: int) -> None:
+            for _ in range(count):
+                result = delta() if product == "delta" else gradient()
+            to_host(result[:1])
+
+        return repeat
 
     def read(self, slot: int) -> HostArray:
         return np.array(to_host(self.slots[slot]))

@@ -1,7 +1,8 @@
-"""The fused CPU engine, in Numba.
+"""The fused CPU engine, in Numba. From the top down:
 
-engine               the contract, as jobs for compiled code
-  plan, memory       which threads take what, and where each array lies
-  step, products     Numba: a step as stages, and a product as cache blocks
-    tiles, rows, epilogues   vector kernels, written with `vector` and `functions` and compiled by `compiler`
+engine, ranks                     the contract, as jobs for compiled code
+plan, memory, records             which threads take what, and where each array lies
+step, stages, products, blocks    Numba: a step as phases and stages, and a product as cache blocks
+tiles, epilogues, gather, head    the vector kernels
+vector, functions, compiler       how those are written and compiled
 """

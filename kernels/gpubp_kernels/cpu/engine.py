@@ -1,36 +1,24 @@
 """The engine for `device="cpu"`: it describes each call as a job, and has the compiled step run it."""
 
-import importlib
 import math
-import struct
-from functools import cache, lru_cache
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from gpubp_kernels import counters
 from gpubp_kernels.backend import Array, HostArray
-from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Steps, Team
-from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, plan, processor, threads, tiles
-from gpubp_kernels.cpu.memory import Layout, Workspace, address
-from gpubp_kernels.cpu.records import FORWARD, GRADIENT, JOB, SCAN, TRAIN
+from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Product, Steps, Team, share
+from gpubp_kernels.cpu import host, plan, ranks
+from gpubp_kernels.cpu.jobs import Kind, Runner
+from gpubp_kernels.cpu.memory import Layout
+from gpubp_kernels.cpu.records import FORWARD, GRADIENT, SCAN, TRAIN
 
-_JOB = struct.Struct("".join("d" if JOB[name] == np.float64 else "q" for name in JOB.names or ()))
-_RESULTS = struct.Struct("qqqd")  # the job's last fields
-_WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
-_KEPT_WORKSPACES = 6
-_UNIT_SCALE = np.array([1.0, 0.0])
-_ALWAYS: tuple[compiler.Kernel, ...] = (gather.shuffle, processor.set_mode, processor.relax)
-_PRODUCTS: tuple[compiler.Kernel, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add, gather.prefetch)
-_BACKWARD: tuple[compiler.Kernel, ...] = (tiles.transpose, epilogues.measure)
-_step_work = lru_cache(maxsize=256)(plan.step_work)
-_kernel = lru_cache(maxsize=1024)(compiler.kernel)
-
-
-@cache
-def _numba_function(module: str, name: str) -> int:
-    """Importing these modules compiles them, so that is left until the disk cache has been tried."""
-    return compiler.compiled(name, module, lambda: getattr(importlib.import_module(f"{__package__}.{module}"), name))
+_KEPT_RUNNERS = 6
+_UNIT_SCALE = np.array([[1.0, 0.0]])
+_choose = lru_cache(maxsize=256)(plan.choose)
+_useful_threads = lru_cache(maxsize=256)(plan.useful_threads)
 
 
 class CpuEngine(Engine):
@@ -38,10 +26,10 @@ class CpuEngine(Engine):
         self, architecture: Architecture, threads: int | None = None, target: host.Target | None = None
     ) -> None:
         super().__init__(architecture)
-        self._threads, self._target = threads, target or host.target(architecture.dtype.itemsize)
-        self._layout = Layout(architecture, self._target)
+        self._threads, self._layout = threads, Layout(architecture, target or host.target(architecture.dtype.itemsize))
         self._slots = self._layout.allocate(1)
-        self._workspaces: dict[Any, Workspace] = {}
+        self._runners: dict[tuple[Any, ...], Runner] = {}
+        self._measured: weakref.ref[Any] | None = None
 
     def read(self, slot: int) -> HostArray:
         return self._layout.read(self._slots[slot])
@@ -52,103 +40,108 @@ class CpuEngine(Engine):
     def reset_moments(self, count: int) -> None:
         slots = self._layout.allocate(1 + count)
         slots[0] = self._slots[0]
-        self._workspaces.clear()
+        self._runners.clear()
         self._slots = slots
 
     def place(self, data: Data, team: Team | None = None) -> Data:
-        if isinstance(data.x, np.ndarray):
-            self._run(SCAN, data)
-        elif not np.isfinite(data.x.data).all():
-            raise NonFiniteInputError
+        x, mine = data.x, share(data.x.shape[0], team)
+        if not isinstance(x, np.ndarray):
+            values = x.data[x.indptr[mine.start] : x.indptr[mine.stop]]
+            if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):
+                raise NonFiniteInputError
+        elif mine:
+            self._pass_over(SCAN, Data(x if team is None else x[mine.start : mine.stop], scaling=data.scaling))
         return data
 
     def train(self, data: Data, steps: Steps) -> float:
-        return self._run(TRAIN, data, steps.factors, steps)[0]
+        if steps.team is not None:
+            return self._train_in_team(data, steps, steps.team)
+        runner = self._runner(TRAIN, data, steps.batch, steps)
+        runner.describe(data, steps.batch, steps.factors, steps, self.steps)
+        try:
+            runner.run()
+        finally:  # a job runs to its end even after Ctrl-C
+            taken, failed, total = runner.results()
+            self.steps += taken
+        return math.nan if failed else total
 
     def forward(self, data: Data) -> tuple[float, Array]:
         outputs = np.empty((data.x.shape[0], self.architecture.sizes[-1]), self.architecture.dtype)
-        return self._run(FORWARD, data, outputs=outputs)[0], outputs
+        return self._pass_over(FORWARD, data, _UNIT_SCALE, outputs)[0], outputs
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
-        cost, workspace = self._run(GRADIENT, data, np.array([scale, 0.0]))
-        return cost, self._layout.read(workspace.gradient[0])
+        cost, runner = self._pass_over(GRADIENT, data, np.array([[scale, 0.0]]))
+        return cost, self._layout.read(runner.memory.gradient[0])
 
-    def _run(
-        self, task: int, data: Data, factors: HostArray = _UNIT_SCALE, steps: Steps | None = None, outputs: Array = None
-    ) -> tuple[float, Workspace]:
-        x, y, weight, y_scale, y_shift, scaling = data
-        target, formulas, n_rows = self._target, self.architecture.head, x.shape[0]
-        batch, count, dropout = (n_rows, 1, ()) if steps is None else (steps.batch, len(factors), steps.dropout)
-        work = _step_work(self.architecture.sizes, batch, task, target.lanes)
-        if isinstance(x, np.ndarray):
-            workspace = self._workspace(task, batch, work, dropout, None)
-            bring, lists = _kernel(gather.gather, target, x.itemsize, scaling is not None), (0, 0, 0)
-        else:
-            if steps is None:
-                self.place(data)
-            indptr, indices = np.ascontiguousarray(x.indptr, x.indices.dtype), np.ascontiguousarray(x.indices)
-            workspace = self._workspace(task, batch, work, dropout, x)
-            bring, lists = (
-                _numba_function("lists", "list_entries"),
-                (address(indptr), address(indices), indices.itemsize),
-            )
-            x = np.ascontiguousarray(x.data)
-        cost, targets = 0, (0, 0, 0)
-        if y is not None and task != SCAN:
-            cost = _kernel(head.cost, target, formulas.cost, formulas.delta if task > FORWARD else None, y.ndim == 1)
-            targets = address(y), y.nbytes // n_rows, address(weight)
-        if steps is None:
-            update, training = 0, (0, 0, 0, 0.0, 0, 0, 0, 0)
-        else:
-            update, table = _kernel(epilogues.update, target, steps.rule), steps.coefficients
-            order = (0, 0, 0) if steps.epoch is None else (steps.epoch, *counters.order_domain(n_rows))
-            training = (steps.start, address(table), 8 * table.shape[1], steps.clip, steps.key, *order)
-        alone = len(workspace.threads) == 1 or work * count < _WAKE_WORK
-        tallies = np.empty(len(workspace.threads) * count)
-        _JOB.pack_into(
-            workspace.job, 0, task, bring, cost, update,
-            address(x), x.itemsize * x.shape[-1], x.itemsize, n_rows, *targets, y_scale, y_shift,
-            address(scaling), address(outputs), *lists, batch, count, address(factors), *training,
-            self.steps, address(tallies), alone, workspace.ticket, 0, count, 0, 0.0,
-        )  # fmt: skip
-        run, before = threads.as_function(_numba_function("step", "run")), self.steps
-        self.steps += count * (task == TRAIN)
-        if alone:
-            run(workspace.threads[0])
-        else:
-            threads.run_together(run, workspace.threads)
-        workspace.ticket, stop, failed, total = _RESULTS.unpack_from(workspace.job, _JOB.size - _RESULTS.size)
-        if failed and task != TRAIN:
-            raise NonFiniteInputError
+    def kernel(self, product: Product, layer: int, data: Data, steps: Steps) -> Callable[[int], None]:
+        sizes, rows = self.architecture.sizes, data.x.shape[0]
+        choice = plan.Choice(self._thread_count(TRAIN, rows), "stages", rows)
+        runner = self._runner(TRAIN, data, rows, steps, choice)
+        runner.describe(data, rows, steps.factors[:1], steps, self.steps)
+        runner.run_phases(range(plan.stage_of("gradient", len(sizes) - 2, sizes)))
+        return lambda count: runner.repeat_phase(plan.stage_of(product, layer, sizes), count)
+
+    def _pass_over(
+        self, task: int, data: Data, factors: HostArray = _UNIT_SCALE, outputs: Array = None
+    ) -> tuple[float, Runner]:
+        """One job over all the rows, in their own order."""
+        if not isinstance(data.x, np.ndarray):
+            self.place(data)
+        runner = self._runner(task, data, data.x.shape[0], None)
+        runner.describe(data, data.x.shape[0], factors, outputs=outputs)
+        runner.run()
+        _, failed, total = runner.results()
         if failed:
-            self.steps = before + stop
-        return math.nan if failed else total, workspace
+            raise NonFiniteInputError
+        return total, runner
 
-    def _workspace(self, task: int, batch: int, work: int, dropout: tuple[float, ...], sparse: Any) -> Workspace:
-        target, backward, sizes = self._target, task > FORWARD, self.architecture.sizes
-        limit = (
-            1 if work < 2 * plan._SLICE_WORK else min(self._threads or host.available_threads(), threads.MAX_THREADS)
+    def _train_in_team(self, data: Data, steps: Steps, team: Team) -> float:
+        """Every rank follows rank 0's layout and plan, so that their gradients line up and their bits agree."""
+        rows, target = -(-steps.batch // team.size), self._layout.target
+        own = np.array([target.vector_bytes, self._thread_count(TRAIN, rows)], np.int64)
+        vector_bytes, slices = np.frombuffer(team.broadcast(own.tobytes()), np.int64).tolist()
+        if vector_bytes != target.vector_bytes:
+            self._lay_out(Layout(self.architecture, target._replace(vector_bytes=vector_bytes)))
+        choice = plan.in_stages(self.architecture.sizes, rows, slices, self._layout.target)
+        return ranks.train(self, self._runner(TRAIN, data, rows, steps, choice), data, steps, team)
+
+    def _lay_out(self, layout: Layout) -> None:
+        slots = layout.allocate(len(self._slots))
+        for index, slot in enumerate(slots):
+            layout.write(slot, self.read(index))
+        self._runners.clear()
+        self._layout, self._slots = layout, slots
+
+    def _thread_count(self, task: int, rows: int) -> int:
+        useful = _useful_threads(self.architecture.sizes, rows, task, self._layout.target.lanes)
+        return 1 if useful == 1 else min(useful, self._threads or host.available_threads())
+
+    def _runner(
+        self, task: int, data: Data, rows: int, steps: Steps | None, choice: plan.Choice | None = None
+    ) -> Runner:
+        """The memory and kernels for steps of `rows` rows. A few are kept, as calls alternate."""
+        x, sparse = data.x, not isinstance(data.x, np.ndarray)
+        if choice is None:
+            threads = self._thread_count(task, rows)
+            choice = _choose(self.architecture.sizes, rows, task, threads, self._layout.target, sparse)
+        kind = (
+            task,
+            choice,
+            x.dtype.itemsize,
+            data.scaling is not None,
+            self._most_entries(x, choice.chunk) if sparse else None,
+            0 if data.y is None else data.y.ndim,
+            steps and steps.rule,
+            steps.dropout if steps else (),
         )
-        choice, entries = plan.choose(sizes, batch, task, limit, target, sparse is not None), None
-        if sparse is not None:
-            entries = 1 << min(sparse.nnz, choice.chunk * int(np.diff(sparse.indptr).max())).bit_length()
-        key = choice, task, dropout, entries
-        if key in self._workspaces:
-            return self._workspaces[key]
-        if len(self._workspaces) == _KEPT_WORKSPACES:
-            del self._workspaces[next(iter(self._workspaces))]
-        workspace = Workspace(self._layout, choice, task, entries)
-        workspace.plan["parameters"], workspace.plan["sleep"] = address(self._slots), threads.yield_address()
-        for write in _ALWAYS + _PRODUCTS + _BACKWARD * backward + (tiles.listed,) * (sparse is not None):
-            workspace.plan[write.__name__] = _kernel(write, target)
-        if task == FORWARD:
-            workspace.plan["output"] = _kernel(head.output, target, self.architecture.head.output)
-        for layer, unit, rate in zip(
-            workspace.layers, self.architecture.hidden, dropout or [0.0] * len(sizes), strict=False
-        ):
-            unit = unit.dropped if rate else unit
-            layer["activate"] = _kernel(epilogues.activate, target, unit, backward and unit.slope_from_value is None)
-            layer["hadamard"] = _kernel(epilogues.hadamard, target, unit) if backward else 0
-            layer["threshold"], layer["boost"] = counters.dropout_threshold(rate), 1 / (1 - rate)
-        self._workspaces[key] = workspace
-        return workspace
+        if (runner := self._runners.get(kind)) is None:
+            if len(self._runners) == _KEPT_RUNNERS:
+                del self._runners[next(iter(self._runners))]
+            runner = self._runners[kind] = Runner(self._layout, self._slots, Kind(*kind))
+        return runner
+
+    def _most_entries(self, x: Any, chunk: int) -> int:
+        """A bound on a chunk's non-zeros. As a power of 2, it is the same for most data of a kind."""
+        if self._measured is None or self._measured() is not x:
+            self._longest_row, self._measured = int(np.diff(x.indptr).max()), weakref.ref(x)
+        return 1 << min(x.nnz, chunk * self._longest_row).bit_length()

@@ -39,7 +39,7 @@ def activate(
         counters.THRESHOLD: word(this.threshold),
         BOOST: this.boost.to(k.real).broadcast(),
     }
-    position = me.position + row
+    position = job.batch_offset + me.position + row
     with k.loop(rows) as i:
         known[counters.POSITION] = word(position + i)
         (known[counters.ROW_KEY],) = on_vectors(k, [counters.DROPOUT_ROW_KEY], known)

@@ -9,9 +9,9 @@ from gpubp_kernels import counters
 from gpubp_kernels.cpu.epilogues import records_of, word
 from gpubp_kernels.cpu.functions import on_vectors
 from gpubp_kernels.cpu.records import LAYER
-from gpubp_kernels.cpu.vector import BYTE, DOUBLE, FLOAT, LINE, LONG, Record, Value, Variable, Writer
+from gpubp_kernels.cpu.vector import BYTE, DOUBLE, FLOAT, LINE, LONG, WORD, Record, Value, Variable, Writer
 
-_ELEMENTS: dict[int, ir.Type] = {1: BYTE, 4: FLOAT, 8: DOUBLE}
+_ELEMENTS: dict[int, ir.Type] = {1: BYTE, 2: ir.IntType(16), 4: FLOAT, 8: DOUBLE}
 _AHEAD_BYTES = 4096  # the most of a row to prefetch: by then the hardware has seen the pattern
 
 
@@ -30,6 +30,14 @@ def shuffle(k: Writer, *, share: Value, out: Value, position: Value, rows: Value
         k.store(out + 8 * i, row.value.to(LONG))
 
 
+def _from_half(bits: Value) -> Value:
+    """float16 as float32. Not every processor has an instruction for that."""
+    size = bits & 0x7FFF
+    rebias = (size < 0x7C00).where(bits.like(112 << 23), 224 << 23)  # infinity and NaN keep the largest exponent
+    widened = (size < 0x400).where((size.to(FLOAT) * 2.0**-24).view(WORD), (size << 13) + rebias)
+    return (widened | (bits ^ size) << 16).view(FLOAT)
+
+
 def gather(k: Writer, source_item: int, scaled: bool, *, share: Value, first: Value, last: Value) -> Value:
     """Copy rows of x into a[0], scaled in float64 and then converted. Returns non-zero if one is not finite."""
     me, plan, job = records_of(share)
@@ -43,6 +51,8 @@ def gather(k: Writer, source_item: int, scaled: bool, *, share: Value, first: Va
 
     def copy(source: Value, target: Value, j: Value, mask: Value | None) -> None:
         value = k.load(source + j * source_item, _ELEMENTS[source_item], mask)
+        if source_item == 2:
+            value = _from_half(value.to(WORD))
         if scaled:
             centre, factor = (k.load(scaling + 8 * (row * n_in + j), DOUBLE, mask) for row in range(2))
             value = (value.to(DOUBLE) - centre) * factor

@@ -12,7 +12,7 @@ def _index(job: Job, array: int, position: int) -> int:
 
 
 def list_entries(arguments: int) -> int:
-    """Called as `rows.gather` is, but on all of a chunk's rows."""
+    """Called as `gather.gather` is, but on all of a chunk's rows."""
     me, rows = slice_at(read(arguments)), read(arguments + 16)
     plan, base = plan_at(me.plan), me.activations
     job, by_row, entry = job_at(plan.job), base + plan.inputs, base + plan.entries

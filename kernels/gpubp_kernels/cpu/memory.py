@@ -80,11 +80,13 @@ class Workspace:
 
     def __init__(self, layout: Layout, choice: Choice, task: int, entries: int | None) -> None:
         target, sizes, (slices, split, chunk) = layout.target, layout.architecture.sizes, choice
-        self.ticket, self._used, team = 0, 0, split != "rows"
+        self._used, team = 0, split != "rows"
         self.job, self.plan = allocate(JOB.itemsize).data, allocate(1, PLAN)
-        self.layers, self._slices = allocate(len(sizes) - 1, LAYER), allocate(slices, SLICE)
-        self.threads = [address(self._slices) + i * SLICE.itemsize for i in range(slices)]
+        self.layers, self.slices = allocate(len(sizes) - 1, LAYER), allocate(slices, SLICE)
+        self.threads = [address(self.slices) + i * SLICE.itemsize for i in range(slices)]
         strides = [_odd_lines(size * target.item) for size in sizes]
+        if task <= FORWARD:  # layers share buffers, and a row must stay its member's own in all of them
+            strides[1:] = [max(strides[1:])] * len(self.layers)
         if entries is None:
             inputs, lists = self._reserve(chunk * strides[0]), 0
         else:
@@ -105,15 +107,16 @@ class Workspace:
         zeros, ones = allocate((2, round_up(max(chunk + MASK_BITS, panel_row), LINE)), layout.architecture.dtype)
         ones[:] = 1
         stages = np.array(cuts(sizes, split, task, target.lanes, entries is not None), np.int64)
+        self.n_stages = int(stages[-1])
         self._buffers = activations, packed, sums, order, zeros, stages
         _fill(
-            self.plan, job=np.asarray(self.job), layers=self.layers, n_layers=len(self.layers), slices=self._slices,
+            self.plan, job=np.asarray(self.job), layers=self.layers, n_layers=len(self.layers), slices=self.slices,
             n_slices=slices, team=team, chunk=chunk, cuts=stages, n_cuts=len(stages) - 1, item=target.item,
             lanes=target.lanes, width=target.vector_bytes, row_work=row_work(sizes, target.lanes),
             slot=layout.slot_bytes, gradient=gradient, inputs=inputs, entries=lists, zeros=zeros, ones=ones,
         )  # fmt: skip
         _fill(
-            self._slices, index=range(slices), plan=self.plan, member=range(slices) if team else 0,
+            self.slices, index=range(slices), plan=self.plan, member=range(slices) if team else 0,
             members=slices if team else 1, first_input=bounds[:-1], last_input=bounds[1:],
             activations=list(activations), gradient=list(gradient) or 0, packed=list(packed), sums=list(sums),
             order=list(order), next_order=list(next_order),
@@ -128,7 +131,7 @@ class Workspace:
         if backward:
             a, saved, delta = ([self._reserve(chunk * stride) for stride in strides[1:]] for _ in range(3))
         else:  # two buffers in turn
-            pair = [self._reserve(chunk * max(strides[1:])) for _ in range(2)]
+            pair = [self._reserve(chunk * strides[1]) for _ in range(2)]
             a = saved = delta = [pair[layer % 2] for layer in range(n_layers)]
         _fill(
             self.layers, index=range(n_layers), n_in=sizes[:-1], n_out=sizes[1:], panel=layout.panels,

@@ -20,9 +20,6 @@ class Job:
     """One call. The fields that `contract.Data` and `contract.Steps` also have mean the same; an absent array is 0."""
 
     task: int
-    gather: int  # kernels
-    cost: int
-    update: int
     x: int  # for sparse input, its values
     x_row: int
     x_item: int
@@ -49,11 +46,15 @@ class Job:
     order_mask: int  # 0 keeps the rows' own order
     order_shift: int
     lifetime_step: int
+    batch_offset: int  # of this rank's rows in the whole batch
+    stored: int  # whether the gradient is stored before the update, though nothing in the job needs that
+    first_phase: int  # the part of each step to run
+    end_phase: int
     tallies: int  # (slices, steps) float64: each slice's part of each step's objective
     alone: int  # whether one thread runs every slice
     ticket: int  # phases are numbered over a workspace's life, from here
-    end_ticket: int  # the results begin here
     stop: int  # no step from this one on may change anything
+    taken: int  # the results: `stop`, once the job has ended
     failed: int
     total: float
 
@@ -90,7 +91,10 @@ class Plan:
     measure: int
     prefetch: int
     shuffle: int
+    gather: int
     output: int
+    cost: int
+    update: int
     set_mode: int
     relax: int
     sleep: int  # the operating system's yield

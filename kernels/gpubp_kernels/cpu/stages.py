@@ -1,7 +1,7 @@
 """What one slice does in each stage of a chunk, and with a stored gradient afterwards.
 
 The stages are the gather, the first layer, the join of its partial sums, each further layer, the cost, each hidden
-layer backward, and the gradients.
+layer's delta, and each layer's gradient. The last two kinds go from the last layer to the first.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _gather(me: Slice, first: int, last: int, rows: int, following: int) -> None
         first, last = 0, rows
     position, end = job.start + me.step * job.batch + me.position, min(job.start + job.steps * job.batch, job.n_rows)
     call(plan.shuffle, (me, me.order + 8 * first, position + first, last - first))
-    if not (job.indptr and me.member) and call(job.gather, (me, first, last)):  # one member makes the lists
+    if not (job.indptr and me.member) and call(plan.gather, (me, first, last)):  # one member makes the lists
         job.failed = 1
     count = 0 if job.indptr or job.task == SCAN else max(min(last, end - following) - first, 0)
     me.coming, me.coming_end, me.credit = me.next_order, me.next_order + 8 * count, 0.0
@@ -58,15 +58,14 @@ def run_stage(me: Slice, stage: int, rows: int, following: int, adding: bool, up
         if job.outputs:
             call(plan.output, (me, _layer(plan, depth - 1), first, last))
         if job.y:
-            call(job.cost, (me, _layer(plan, depth - 1), first, last))
+            call(plan.cost, (me, _layer(plan, depth - 1), first, last))
             if job.task == TRAIN and not math.isfinite(me.cost):
                 job.stop, job.failed = me.step, 1
     elif stage <= 2 * depth + 1:
         index = 2 * depth + 1 - stage
         products.backward(me, _layer(plan, index), _layer(plan, index + 1), rows)
     elif me.step < job.stop:
-        for index in range(depth):
-            products.outer(me, _layer(plan, index), rows, me.gradient, adding, update)
+        products.outer(me, _layer(plan, 3 * depth + 1 - stage), rows, me.gradient, adding, update)
 
 
 @jit

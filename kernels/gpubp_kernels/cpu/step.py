@@ -51,11 +51,11 @@ def _run_phase(me: Slice, step: int, phase: int, rows: int, passes: int, phases:
         for position in range(begin + chunk * size, chunk * size + 1 if plan.team else end, size):
             me.position, closing = position, position + size >= end
             following = job.start + step * job.batch + (job.batch + begin if closing else position + size)
-            update = job.update if closing and phases == passes else 0
+            update = plan.update if closing and phases == passes else 0
             for stage in range(read(plan.cuts + 8 * part), read(plan.cuts + 8 * part + 8)):
                 run_stage(me, stage, min(size, end - position), following, position > begin, update)
     else:
-        measuring, parts = phase < phases - 1, ceil_div(rows, each) if phase == passes else 1
+        measuring, parts = phase < phases - 1, 1 if plan.team or phase > passes else ceil_div(rows, each)
         if measuring:
             me.norm = 0.0
         elif job.clip:
@@ -63,7 +63,7 @@ def _run_phase(me: Slice, step: int, phase: int, rows: int, passes: int, phases:
             for index in range(plan.n_slices):
                 norm += slice_at(plan.slices + index * _SLICE_BYTES).norm
             me.factor = min(1.0, job.clip / (math.sqrt(norm) + CLIP_EPSILON))
-        finish_gradient(me, parts, measuring, 0 if measuring else job.update)
+        finish_gradient(me, parts, measuring, 0 if measuring else plan.update)
     if phase == phases - 1:
         objective = read_real(job.factors + 16 * step) * me.cost + me.penalty / 2 * me.squares
         write_real(job.tallies + 8 * (me.index * job.steps + step), objective * (rows if job.task == TRAIN else 1))
@@ -77,12 +77,12 @@ def run(thread: int) -> int:
     plan = plan_at(own.plan)
     job, index, n_slices = job_at(plan.job), own.index, plan.n_slices
     mode = call(plan.set_mode, (FLUSHING,))
-    finishing = 2 if job.clip else 1 if job.task > FORWARD and not plan.team and n_slices > 1 else 0
+    finishing = 2 if job.clip else 1 if job.stored or (job.task > FORWARD and not plan.team and n_slices > 1) else 0
     ticket = job.ticket
     for step in range(job.steps):
         rows = min(job.batch, job.n_rows - job.start - step * job.batch)
         passes = plan.n_cuts * ceil_div(rows, even_size(rows, plan.chunk, 1)) if plan.team else 1
-        for phase in range(passes + finishing):
+        for phase in range(job.first_phase, min(job.end_phase, passes + finishing)):
             ticket += 1
             for turn in range(index, index + n_slices):
                 address, spins = plan.slices + (turn if turn < n_slices else turn - n_slices) * _SLICE_BYTES, 0
@@ -100,7 +100,7 @@ def run(thread: int) -> int:
                         call(plan.sleep if spins > _SPINS else plan.relax, (0,))
                     spins += 1
     if index == 0:
-        job.end_ticket = ticket
+        job.taken = job.stop
         for step in range(job.steps):
             for part in range(n_slices):
                 job.total += read_real(job.tallies + 8 * (part * job.steps + step))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
-MAX_THREADS = 256
+from gpubp_kernels.cpu.plan import MAX_THREADS
+
 Entry = Callable[[int], int]
 
 

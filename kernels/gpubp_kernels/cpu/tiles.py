@@ -222,7 +222,9 @@ def transpose(k: Writer, *, out: Value, out_row: Value, source: Value, source_ro
 
 def add(
     k: Writer,
-    *, out: Value, out_row: Value, parts: Value, parts_row: Value, stride: Value, n_parts: Value, rows: Value, vectors: Value,
+    *,
+    out: Value, out_row: Value, parts: Value, parts_row: Value,
+    stride: Value, n_parts: Value, rows: Value, vectors: Value,
 ) -> None:  # fmt: skip
     """The sum, in order, of `n_parts` matrices that lie `stride` apart."""
     with k.loop(rows) as i, k.loop(vectors * k.width, k.width) as j:
