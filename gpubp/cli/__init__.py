@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "train a model on a table, images or arrays",
     "evaluate": "score a model on rows that it was not trained on",
     "predict": "write a model's prediction for each row",
+    "export": "write a model as ONNX, with its preprocessing",
 }
 
 FAILURE, USAGE, INTERRUPTED = 1, 2, 130

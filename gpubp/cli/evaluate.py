@@ -10,7 +10,7 @@ from gpubp.readers import Hints
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help=files.MODEL)
     parser.add_argument("data", metavar="DATA", help=files.DATA)
     parser.add_argument("--all-rows", action="store_true", help="count the rows that were trained on, too")
     parser.add_argument("--plot", metavar="FILE", help="draw a confusion matrix, or predicted against actual")

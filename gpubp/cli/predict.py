@@ -23,7 +23,7 @@ _FORMULA = r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]"  # the full-width signs count in
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL")
+    add("model", metavar="MODEL", help=files.MODEL)
     add("data", metavar="DATA", help=files.DATA)
     add("--out", metavar="FILE", help="CSV, or .tsv, either also .gz (default: standard output)")
     add("--probabilities", "--proba", action="store_true", help="add a column for each class")

@@ -26,21 +26,21 @@ _OPERATORS = {
 }  # fmt: skip
 
 
-class _Graph:
+class Graph:
     """Nodes and constants in the making. Each method returns the name of its result."""
 
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: np.dtype[Any], prefix: str = "") -> None:
+        self.dtype, self._prefix = dtype, prefix
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
 
     def node(self, op: str, *operands: str, **attributes: Any) -> str:
-        name = f"{op.lower()}_{len(self.nodes)}"
+        name = f"{self._prefix}{op.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, operands, [name], name, **attributes))
         return name
 
     def constant(self, value: Any, dtype: Any = None, name: str = "") -> str:
-        name = name or f"constant_{len(self.constants)}"
+        name = name or f"{self._prefix}constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value, dtype or self.dtype), name))
         return name
 
@@ -89,7 +89,7 @@ def build(net: Network, input_dtype: Any, affine: HostArray | None, metadata: Ma
     if given not in (np.float32, np.float64):
         raise ValueError(f"input_dtype must be float32 or float64, not {given}")
 
-    graph, a, current = _Graph(dtype), "input", given
+    graph, a, current = Graph(dtype), "input", given
     if net.scaling is not None:
         current = np.result_type(given, needed)
         a = graph.node("Sub", graph.cast(a, given, current), graph.constant(net.scaling[0], current, "centre"))

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpubp import model_file, readers
 from gpubp.arguments import whole
+from gpubp.extras import require
 from gpubp.network import Network, load
 from gpubp.predictor import holdout, target
 from gpubp.predictor.holdout import Seen
@@ -157,6 +158,16 @@ class Predictor:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which replaces any at `path` only once it is complete."""
         self.attach().save(path)
+
+    def to_onnx(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """An `onnx.ModelProto` that holds the preprocessing too. It is also written to `path`, if there is one."""
+        require("onnx", "exporting a model")
+        from gpubp.predictor.onnx_graph import build
+
+        model = build(self.network, self.encoder, self.target)
+        if path is not None:
+            model_file.write_atomically(path, model.SerializeToString())
+        return model
 
     @staticmethod
     def load(path: str | os.PathLike[str], device: str = "auto", *, threads: int | None = None) -> Predictor:

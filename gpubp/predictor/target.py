@@ -13,6 +13,7 @@ from gpubp.costs import Cost
 from gpubp.tables import categories
 from gpubp.tables.numbers import describe_strays, read_numbers, spelled
 from gpubp.tables.table import Cells, is_no_value, name_words, quoted
+from gpubp.targets import threshold
 from gpubp_kernels.backend import HostArray
 
 TASKS = ("classification", "regression")
@@ -91,7 +92,7 @@ class Classes:
     def answers(self, outputs: HostArray, cost: Cost) -> HostArray:
         """Class indices."""
         if outputs.shape[1] == 1:
-            return (outputs[:, 0] > (0.0 if cost.targets == "sign" else 0.5)).astype(np.int64)
+            return (outputs[:, 0] > threshold(cost)).astype(np.int64)
         return np.asarray(outputs.argmax(axis=1))
 
     def probabilities(self, outputs: HostArray, cost: Cost) -> HostArray:
