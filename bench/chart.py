@@ -6,7 +6,7 @@ from typing import Any
 
 from bench import peers
 from bench.race import Row
-from gpubp.benchmark.chart import new_figure, tidy
+from gpubp.benchmark.chart import new_figure, save, tidy
 
 _COLOURS = {"gpubp": "#0072b2", "jax": "#e69f00", "torch": "#cc79a7", "sklearn": "#999999"}
 _BAR = 0.2
@@ -32,7 +32,6 @@ def draw(rows: list[Row], names: Mapping[str, str], machine: dict[str, Any], pat
     axes.set_ylim(len(rows) - 0.5, -0.6)
     axes.margins(x=0.12)
     axes.set_xlabel("Training speed, with the fastest peer as 1")
-    figure.suptitle(f"float32 on {machine['cores']} cores of {machine['cpu']}")
     figure.legend([*legend.values(), target], [*legend, "target"], loc="outside lower center", ncols=5, frameon=False)
     tidy(axes, "x")
-    figure.savefig(path)
+    save(figure, f"float32 on {machine['cores']} cores of {machine['cpu']}", path)

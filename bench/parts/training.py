@@ -65,10 +65,8 @@ def random_workload(rng: np.random.Generator) -> Workload:
     if not rng.integers(6):
         return Workload(layers, between(100, 8192), 1, *formulas)
     workload = Workload(layers, between(1, 4096), 2, *formulas)
-    step_flop = replace(workload, batch=workload.batch + 32).flop  # an update takes a peer as long as some 32 rows
-    return replace(
-        workload, steps=max(2, min(int(_EPOCH_FLOP / step_flop), _EPOCH_ROWS // workload.batch, _EPOCH_STEPS))
-    )
+    steps = min(int(_EPOCH_FLOP / workload.effective_flop), _EPOCH_ROWS // workload.batch, _EPOCH_STEPS)
+    return replace(workload, steps=max(2, steps))
 
 
 def _shape(number: int, settings: Settings) -> Row:
@@ -80,7 +78,7 @@ def _shape(number: int, settings: Settings) -> Row:
         try:
             return sparing_compilation(settings.names(), race)
         except gpubp.DivergenceError:
-            print(f"drawn again, as training diverges: {problem.workload}")
+            print(f"drawn again, as training diverges: {problem.workload!r}")
 
 
 def shapes(settings: Settings) -> Iterator[Row]:

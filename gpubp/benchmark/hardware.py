@@ -6,14 +6,28 @@ from functools import cache
 
 import numpy as np
 
-from gpubp.benchmark.timing import Effort, Run, race, repeated
+from gpubp import devices
+from gpubp.benchmark.timing import BRIEF, Run, race, repeated
+from gpubp.errors import DeviceError
 from gpubp_kernels.backend import Array, HostArray
-
-_EFFORT = Effort(turns=5, turn_seconds=0.04, patience=0.3)
 
 
 def _rate(run: Run, work: float) -> float:
-    return work / race({"ceiling": run}, _EFFORT)["ceiling"].low
+    return work / race({"ceiling": run}, BRIEF)["ceiling"].low
+
+
+def gpus() -> tuple[list[str], str | None]:
+    """The GPUs that work, or why there is none."""
+    found: list[str] = []
+    try:
+        while True:
+            found.append(devices.resolve(f"cuda:{len(found)}"))
+    except DeviceError as error:
+        return found, None if found else str(error)
+
+
+def gpu_name(device: str) -> str:
+    return device
 
 
 def to_device(array: HostArray, device: str) -> Array:

@@ -47,4 +47,5 @@ def summary(machine: dict[str, Any]) -> str:
     """What `describe` gave, as a sentence."""
     software = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
     blas = f"; BLAS: {', '.join(machine['blas'])}" if machine["blas"] else ""
-    return f"{machine['cores']} cores of {machine['cpu']}, {machine['system']}; {software}{blas}"
+    gpus = "".join(f"{device} is {name}; " for device, name in machine.get("gpus", {}).items())
+    return f"{gpus}{machine['cores']} cores of {machine['cpu']}, {machine['system']}; {software}{blas}"

@@ -1,30 +1,16 @@
-"""Is a GPU worth it? gpubp's devices, engines and precisions, side by side on the same work."""
+"""Is a GPU worth it? Whole training steps, on each of gpubp's entrants in turn."""
 
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from gpubp.benchmark import hardware
-from gpubp.benchmark.timing import Effort, Timing, race, repeated, stopwatch
-from gpubp.benchmark.workload import COST_TOLERANCE, Workload, answer_gap
-from gpubp.network import Network
-from gpubp_kernels.backend import Array, HostArray
+from gpubp.benchmark.entrants import CHECK_STEPS, Entrant, first_costs, gap
+from gpubp.benchmark.timing import BRIEF, Timing, race, repeated, stopwatch
+from gpubp.benchmark.workload import Workload
+from gpubp_kernels.backend import HostArray
 
-_EFFORT = Effort(turns=5, turn_seconds=0.03, patience=0.3)
-_CHECK_STEPS = 3
-_LEAST_STEPS = _CHECK_STEPS + 2 * (1 + _EFFORT.least_turns) + 1  # checked, timed in epochs of two, and weighed
-_EPOCH_SECONDS, _EPOCH_STEPS, _EPOCH_VALUES = 0.005, 64, 1 << 24  # what an epoch aims at, and its limits
-
-
-class Entrant(NamedTuple):
-    device: str
-    engine: str
-    precision: str
-
-    def __str__(self) -> str:
-        return " ".join(self)
+_EPOCH_SECONDS, _EPOCH_STEPS, _EPOCH_VALUES = 0.005, 256, 1 << 23  # what an epoch aims at, and its limits
 
 
 @dataclass(frozen=True)
@@ -32,10 +18,9 @@ class Result:
     entrant: Entrant
     workload: Workload
     step: Timing
-    ceiling: float  # flop per second
     memory: int  # bytes at the peak, on the entrant's device and without the data
     transfer: float | None  # seconds to move a batch to the GPU, which `step` leaves out
-    gap: float  # from the first entrant's costs, relatively
+    gap: float  # of its first costs from the first entrant's, relatively
 
     @property
     def rows_per_second(self) -> float:
@@ -45,99 +30,53 @@ class Result:
     def flops(self) -> float:
         return self.workload.flop / self.step.median
 
-    @property
-    def agrees(self) -> bool:
-        return self.gap <= COST_TOLERANCE
-
-
-class Skipped(NamedTuple):
-    entrant: Entrant
-    workload: Workload
-    reason: str
-
-
-def entrants(devices: Sequence[str], precisions: Sequence[str]) -> list[Entrant]:
-    """The most telling first. Each has the precision that its engine really uses, so none comes twice."""
-    found = (
-        Entrant(device, engine, Workload((2, 2), 1, 1, precision=precision).network(device, engine).precision)
-        for engine in ("fused", "array")
-        for precision in precisions
-        for device in devices
-    )
-    return list(dict.fromkeys(found))
-
 
 class _Runner:
     """One entrant's network, with an epoch of rows on its device."""
 
     def __init__(self, entrant: Entrant, workload: Workload, x: HostArray, y: HostArray) -> None:
         self.entrant, self.workload = entrant, workload
-        x, y = x[: workload.rows].astype(workload.dtype, copy=False), y[: workload.rows]
-        self.x, self.y = (hardware.to_device(array, entrant.device) for array in (x, y))
-        self.transfer = None
-        if entrant.device != "cpu":
-            self.transfer = stopwatch(repeated(partial(hardware.to_device, x, entrant.device))) / workload.steps
-        self.net = self._network()
-        self.costs: list[float] = []
-        self.first = stopwatch(lambda steps: self.costs.extend(self._one_batch(self.net, steps)), _CHECK_STEPS)
+        self.host_rows = x[: workload.rows].astype(workload.dtype, copy=False), y[: workload.rows]
+        self._upload()
+        self.net = entrant.network(workload)
+        self.warm_up = stopwatch(repeated(self._check))
 
-    def _network(self) -> Network:
-        return self.workload.network(self.entrant.device, self.entrant.engine)
+    def _upload(self) -> None:
+        self.x, self.y = (hardware.to_device(array, self.entrant.device) for array in self.host_rows)
 
-    def _fit(self, net: Network, x: Array, y: Array, epochs: int) -> list[float]:
-        return net.fit(x, y, epochs, self.workload.batch, self.workload.optimizer).cost
-
-    def _one_batch(self, net: Network, steps: int) -> list[float]:
-        return self._fit(net, self.x[: self.workload.batch], self.y[: self.workload.batch], steps)
+    def _check(self) -> None:
+        self.costs = first_costs(self.net, self.workload, self.x, self.y)
 
     def train(self, epochs: int) -> None:
-        self._fit(self.net, self.x, self.y, epochs)
+        self.net.fit(self.x, self.y, epochs, self.workload.batch, self.workload.optimizer)
+
+    def _start_afresh(self) -> None:
+        batch = self.workload.batch
+        self.entrant.network(self.workload).fit(self.x[:batch], self.y[:batch], 1, batch, self.workload.optimizer)
 
     def result(self, epoch: Timing, reference: list[float]) -> Result:
         device, step = self.entrant.device, epoch.per(self.workload.steps)
-        step = step._replace(compile=step.compile + max(0.0, self.first - _CHECK_STEPS * step.median))
+        step = step._replace(compile=step.compile + max(0.0, self.warm_up - CHECK_STEPS * step.median))
         del self.net
-        memory = hardware.peak_memory(lambda: self._one_batch(self._network(), 1), device)
-        ceiling, gap = hardware.ceiling(device, self.entrant.precision), answer_gap([self.costs], [reference])
-        return Result(self.entrant, self.workload, step, ceiling, memory, self.transfer, gap)
+        transfer = None if device == "cpu" else stopwatch(repeated(self._upload)) / self.workload.steps
+        memory = hardware.peak_memory(self._start_afresh, device)
+        return Result(self.entrant, self.workload, step, memory, transfer, gap(self.costs, reference))
 
 
-def _floor(entrant: Entrant, workload: Workload) -> float:
-    """Seconds for a step's arithmetic at the device's ceiling. An update takes about as long as 32 rows."""
-    return replace(workload, batch=workload.batch + 32).flop / hardware.ceiling(entrant.device, entrant.precision)
+def _with_epoch(workload: Workload, entrant: Entrant) -> Workload:
+    most = min(_EPOCH_STEPS, _EPOCH_VALUES // (workload.batch * (workload.layers[0] + workload.layers[-1])))
+    steps = max(2, min(int(_EPOCH_SECONDS / entrant.floor(workload)), most))
+    return replace(workload, steps=steps, precision=entrant.precision)
 
 
-def compare(workload: Workload, field: Sequence[Entrant], seconds: float) -> Iterator[Result | Skipped]:
-    """Time as many of `field` as should fit in `seconds`. All must reach the same costs on one batch."""
-    admitted = {}
-    for entrant in field:
-        floor = _floor(entrant, workload)
-        if (need := 2 * _LEAST_STEPS * floor) > max(seconds, _EFFORT.patience):
-            yield Skipped(entrant, workload, f"it needs some {need:.2g} s more than --seconds leaves")
-            continue
-        seconds -= need
-        steps = min(int(_EPOCH_SECONDS / floor), _EPOCH_STEPS, _EPOCH_VALUES // workload.batch // workload.layers[0])
-        admitted[entrant] = replace(workload, steps=max(2, steps), precision=entrant.precision)
-    if not admitted:
-        return
-    rows = replace(workload, steps=max(own.steps for own in admitted.values())).random_rows()
-    runners = {}
-    for entrant, own in admitted.items():
-        try:
-            runners[str(entrant)] = _Runner(entrant, own, *rows)
-        except MemoryError:
-            yield Skipped(entrant, workload, "out of memory")
-    reference = next((runner.costs for runner in runners.values()), [])
-    for name, epoch in race({name: runner.train for name, runner in runners.items()}, _EFFORT).items():
-        yield runners[name].result(epoch, reference)
-
-
-def survey(workloads: Sequence[Workload], field: Sequence[Entrant], seconds: float) -> Iterator[Result | Skipped]:
-    """From the smallest workload up. Each gets a share of the time that is left, by its arithmetic."""
-    deadline, waiting = time.perf_counter() + seconds, sorted(workloads, key=lambda workload: -workload.flop)
-    while waiting:
-        share = waiting[-1].flop ** 0.5 / sum(workload.flop**0.5 for workload in waiting)
-        yield from compare(waiting.pop(), field, share * (deadline - time.perf_counter()))
+def measure(workload: Workload, entrants: Sequence[Entrant]) -> list[Result]:
+    """All start from the same weights and rows. A faster entrant has a longer epoch."""
+    own = {entrant: _with_epoch(workload, entrant) for entrant in entrants}
+    rows = replace(workload, steps=max(each.steps for each in own.values())).random_rows()
+    runners = {str(entrant): _Runner(entrant, own[entrant], *rows) for entrant in entrants}
+    epochs = race({name: runner.train for name, runner in runners.items()}, BRIEF)
+    reference = runners[str(entrants[0])].costs
+    return [runner.result(epochs[name], reference) for name, runner in runners.items()]
 
 
 class Verdict(NamedTuple):
@@ -147,26 +86,21 @@ class Verdict(NamedTuple):
     least: float  # times the CPU's speed, over the workloads that both ran
     most: float
     wins_from: Workload | None  # the smallest from which it wins on every larger one too
-    wins_all: bool
 
 
 def verdicts(results: Sequence[Result]) -> list[Verdict]:
     """Tensor cores are set against the CPU's float32."""
+
+    def job(result: Result) -> object:
+        return result.workload.layers, result.workload.batch, result.workload.dtype
+
     fused = sorted((result for result in results if result.entrant.engine == "fused"), key=lambda r: r.workload.flop)
-
-    def key(workload: Workload) -> object:
-        return workload.layers, workload.batch, workload.dtype
-
-    cpu = {key(result.workload): result.step.median for result in fused if result.entrant.device == "cpu"}
-    gains: dict[Entrant, list[tuple[Workload, float]]] = {}
+    on_cpu = {job(result): result.step.median for result in fused if result.entrant.device == "cpu"}
+    gains: dict[Entrant, list[float]] = {}
+    wins_from: dict[Entrant, Workload | None] = {}
     for result in fused:
-        if result.entrant.device != "cpu" and key(result.workload) in cpu:
-            gain = cpu[key(result.workload)] / result.step.median
-            gains.setdefault(result.entrant, []).append((result.workload, gain))
-    found = []
-    for entrant, pairs in gains.items():
-        ratios = [gain for _, gain in pairs]
-        start = max((i + 1 for i, gain in enumerate(ratios) if gain <= 1), default=0)
-        wins_from = pairs[start][0] if start < len(pairs) else None
-        found.append(Verdict(entrant, min(ratios), max(ratios), wins_from, start == 0))
-    return found
+        if result.entrant.device != "cpu" and job(result) in on_cpu:
+            gain = on_cpu[job(result)] / result.step.median
+            gains.setdefault(result.entrant, []).append(gain)
+            wins_from[result.entrant] = (wins_from.get(result.entrant) or result.workload) if gain > 1 else None
+    return [Verdict(entrant, min(own), max(own), wins_from[entrant]) for entrant, own in gains.items()]

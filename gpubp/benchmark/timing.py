@@ -33,6 +33,9 @@ class Timing(NamedTuple):
         """Half the range between the quartiles, as a share of the median."""
         return (self.high - self.low) / 2 / self.median
 
+    def __str__(self) -> str:
+        return f"{duration(self.median)} ±{self.spread:.0%}"
+
     def per(self, parts: float) -> "Timing":
         """The timing of one of a unit's equal parts."""
         return self._replace(median=self.median / parts, low=self.low / parts, high=self.high / parts)
@@ -46,6 +49,9 @@ class Effort(NamedTuple):
     most_units: int = 1 << 20
     patience: float = 4.0  # a contestant that has used this many seconds leaves, once it has had `least_turns`
     least_turns: int = 3
+
+
+BRIEF = Effort(turns=5, turn_seconds=0.02, patience=0.3)
 
 
 def repeated(call: Callable[[], object]) -> Run:

@@ -26,6 +26,9 @@ class Workload:
     optimizer: Optimizer = field(default_factory=Adam)
     precision: str = "float32"
 
+    def __str__(self) -> str:
+        return f"{self.shape}, batch {self.batch}"
+
     @property
     def rows(self) -> int:
         return self.batch * self.steps
@@ -39,15 +42,21 @@ class Workload:
         return "-".join(map(str, self.layers))
 
     @property
+    def n_weights(self) -> int:
+        return sum(n_in * n_out for n_in, n_out in pairwise(self.layers))
+
+    @property
     def flop(self) -> int:
         """A step's dense products: three for each layer, but no delta for the input. Skipped zeros count."""
-        weights = [n_in * n_out for n_in, n_out in pairwise(self.layers)]
-        return 2 * self.batch * (3 * sum(weights) - weights[0])
+        return 2 * self.batch * (3 * self.n_weights - self.layers[0] * self.layers[1])
 
-    def network(self, device: str = "cpu", engine: str = "fused", threads: int | None = None) -> Network:
-        return Network(
-            self.layers, self.activation, self.cost, None, device, self.precision, engine, seed=0, threads=threads
-        )
+    @property
+    def effective_flop(self) -> int:
+        """For planning how long a step takes: its update costs about as much as 32 more rows."""
+        return self.flop // self.batch * (self.batch + 32)
+
+    def network(self, device: str = "cpu", engine: str = "fused") -> Network:
+        return Network(self.layers, self.activation, self.cost, None, device, self.precision, engine, seed=0)
 
     def random_rows(self) -> tuple[HostArray, HostArray]:
         """Dense normal rows, and targets that suit the cost. Noise in the targets keeps the cost away from 0."""

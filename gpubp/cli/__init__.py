@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "train a model on a table, images or arrays",
     "evaluate": "score a model on rows that it was not trained on",
     "predict": "write a model's prediction for each row",
+    "bench": "time the CPU and each GPU, on your network or a range of sizes",
     "export": "write a model as ONNX, with its preprocessing",
 }
 

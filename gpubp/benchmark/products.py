@@ -1,0 +1,67 @@
+"""What fusion gains: the delta and gradient kernels alone, beside the same equations in NumPy or CuPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpubp.benchmark.entrants import Entrant, first_costs, gap
+from gpubp.benchmark.timing import BRIEF, Run, Timing, race
+from gpubp.benchmark.workload import Workload
+from gpubp.network import Network
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.contract import Product, Steps
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    entrant: Entrant
+    workload: Workload
+    product: Product
+    layer: int  # from 1, as in delta[l] and W[l]
+    flop: int
+    fused: Timing
+    unfused: Timing
+    gap: float  # between the two engines' first costs, relatively
+
+    @property
+    def name(self) -> str:
+        return f"{self.product} {self.layer}"
+
+    @property
+    def speedup(self) -> float:
+        return self.unfused.median / self.fused.median
+
+
+def _kernels(workload: Workload) -> list[tuple[Product, int, int]]:
+    """Each one's product, layer and arithmetic. Of layers with equal shapes, the first stands for all."""
+    sizes, first = workload.layers, dict[tuple[Product, int, int], int]()
+    for layer in range(1, len(sizes) - 1):
+        first.setdefault(("delta", sizes[layer], sizes[layer + 1]), layer)
+    for layer in range(1, len(sizes)):
+        first.setdefault(("gradient", sizes[layer - 1], sizes[layer]), layer)
+    return [(product, layer, 2 * workload.batch * m * n) for (product, m, n), layer in first.items()]
+
+
+def _run(net: Network, workload: Workload, rows: tuple[HostArray, HostArray], product: Product, layer: int) -> Run:
+    rule = workload.optimizer.rule
+    coefficients = rule.table(np.array([1]), np.array(0.0))  # at a rate of 0, however often it is repeated
+    steps = Steps(rule, coefficients, np.array([[1 / workload.batch, 0.0]]), 0, workload.batch, key=0, epoch=None)
+    return net._engine.kernel(product, layer - 1, net._place(net._data(*rows, None)), steps)
+
+
+def _compare(workload: Workload, entrant: Entrant) -> list[KernelResult]:
+    rows = workload.random_rows()
+    nets = {"fused": entrant.network(workload), "unfused": entrant._replace(engine="array").network(workload)}
+    difference = gap(*(first_costs(net, workload, *rows) for net in nets.values()))
+    results = []
+    for product, layer, flop in _kernels(workload):
+        timings = race({name: _run(net, workload, rows, product, layer) for name, net in nets.items()}, BRIEF)
+        results.append(KernelResult(entrant, workload, product, layer, flop, gap=difference, **timings))
+    return results
+
+
+def measure(workload: Workload, entrants: Sequence[Entrant]) -> list[KernelResult]:
+    """Each fused entrant against the array engine on its device."""
+    own = {entrant: replace(workload, steps=1, precision=entrant.precision) for entrant in entrants}
+    return [result for entrant in entrants for result in _compare(own[entrant], entrant)]

@@ -1,0 +1,133 @@
+"""`gpubp bench`. Nothing here depends on how long a step really takes."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from gpubp.benchmark import chart, entrants, hardware, products, report, survey, timing
+from gpubp.benchmark.entrants import Entrant
+from gpubp.benchmark.timing import Timing
+from gpubp.benchmark.workload import Workload
+from gpubp.cli import main
+from gpubp_kernels.array_engine import ArrayEngine
+
+CPU, GPU = Entrant("cpu", "fused", "float32"), Entrant("cuda:0", "fused", "bf16")
+SMALL = ["--layers", "9,12,12,3", "--batch-size", "8", "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(hardware, "ceiling", lambda device, precision: 1e9)
+    monkeypatch.setattr(timing, "settle", lambda: None)
+    for module in (survey, products):
+        monkeypatch.setattr(module, "BRIEF", timing.Effort(turns=2, most_units=1))
+
+
+def bench(capsys, *arguments, status=0):
+    assert main(["bench", *map(str, arguments)]) == status
+    return capsys.readouterr()
+
+
+def test_json_has_every_engine_and_precision_once(capsys):
+    results = json.loads(bench(capsys, *SMALL, "--json").out)["results"]
+    assert [(r["engine"], r["precision"]) for r in results] == [
+        ("fused", "float32"),
+        ("fused", "float64"),
+        ("array", "float32"),
+    ]
+    for result in results:
+        step = result["step_seconds"]
+        assert step["low"] <= step["median"] <= step["high"]
+        assert result["rows_per_second"] == pytest.approx(8 / step["median"])
+        assert result["gflops"] == pytest.approx(2 * 8 * (2 * 108 + 3 * 144 + 3 * 36) / step["median"] / 1e9)
+        assert result["share_of_ceiling"] == pytest.approx(result["gflops"])
+        assert result["peak_bytes"] > 3 * 4 * (108 + 144 + 36)  # the weights and Adam's two moments
+        assert result["gap"] < 1e-5
+
+
+def test_with_no_gpu_it_says_why_and_times_the_cpu(capsys, monkeypatch):
+    monkeypatch.setattr(hardware, "gpus", lambda: ([], "no driver"))
+    out = bench(capsys, "--layers", "5,4,1", "--batch-size", "4", "--precision", "bf16").out
+    assert "only the CPU is timed: no driver" in out
+    assert "5-4-1, batch 4" in out
+    assert "cpu fused float32" in out
+
+
+def test_kernels_of_one_shape_are_timed_once(capsys, tmp_path):
+    arguments = ["--layers", "9,12,12,12,3", "--kernels", "--precision", "float32", "--plot", tmp_path / "k.svg"]
+    results = json.loads(bench(capsys, *SMALL, *arguments, "--json").out)["results"]
+    kernels = [("delta", 1), ("delta", 3), ("gradient", 1), ("gradient", 2), ("gradient", 4)]
+    assert [(r["kernel"], r["layer"]) for r in results] == kernels
+    for result in results:
+        assert result["speedup"] == result["unfused_seconds"]["median"] / result["fused_seconds"]["median"]
+    assert "<svg" in (tmp_path / "k.svg").read_text()
+
+
+@pytest.mark.parametrize("mode", [[], ["--kernels"]])
+def test_an_engine_that_does_not_learn_is_a_failure(capsys, monkeypatch, mode):
+    monkeypatch.setattr(ArrayEngine, "_update", lambda *arguments: True)
+    out, err = bench(capsys, *SMALL, "--precision", "float32", *mode, status=1)
+    assert "WRONG" in out
+    assert "differ" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--layers", "7"], 2, "layers must give"),
+        (["--layers", "7,x"], 2, "not a whole number"),
+        (["--layers", "7,1", "--cost", "log_likelihood"], 2, "softmax"),
+        (["--plot", "chart.txt"], 1, "must end in"),
+        (["--layers", "90000,90000,10", "--device", "cpu"], 1, "more than --seconds leaves"),
+        (["--layers", "2,2", "--batch-size", "9999999999", "--device", "cpu"], 1, "more than --seconds leaves"),
+    ],
+)
+def test_refusals(capsys, arguments, status, message):
+    assert message in bench(capsys, *arguments, status=status).err
+
+
+def test_running_out_of_memory_leaves_out_that_workload_alone():
+    def measure(workload, admitted):
+        if workload.batch == 2:
+            raise MemoryError
+        return [workload.batch]
+
+    workloads = [Workload((2, 2), batch, 1) for batch in (3, 1, 2)]
+    outcomes = [(done, [s.reason for s in skipped]) for done, skipped in entrants.within(9, workloads, [CPU], measure)]
+    assert outcomes == [([1], []), ([], ["memory ran out"]), ([3], [])]
+
+
+def results_with(gains, widths=(8, 16, 32, 64)):
+    """The CPU takes a second, and the GPU is so many times as fast."""
+    return [
+        survey.Result(entrant, Workload((width, width, width, 10), 32, 1), Timing.of([seconds]), 1, None, 0.0)
+        for width, gain in zip(widths, gains, strict=True)
+        for entrant, seconds in ((CPU, 1), (GPU, 1 / gain))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gains", "width", "sentence"),
+    [
+        ((2, 0.5, 2, 4), 32, "beats the CPU from 32-32-32-10, batch 32"),
+        ((2, 2, 4, 8), 8, "at every size that both ran: 2x to 8x"),
+        ((0.5, 2, 2, 0.5), None, "does not beat the CPU"),
+    ],
+)
+def test_the_gpu_wins_from_the_size_after_its_last_loss(gains, width, sentence):
+    (verdict,) = survey.verdicts(results_with(gains)[::-1])
+    assert (verdict.wins_from and verdict.wins_from.layers[0]) == width
+    assert sentence in report.verdict_line(verdict)
+    assert report.as_json(verdict)["most_speedup"] == max(gains)
+
+
+def test_charts_plot_rows_per_second(tmp_path):
+    by_width = results_with((1, 2, 4, 8))
+    assert chart.of_steps(by_width).axes[0].lines[1].get_xydata().tolist() == [[8, 32], [16, 64], [32, 128], [64, 256]]
+    by_batch = [replace(by_width[0], workload=replace(by_width[0].workload, batch=batch)) for batch in (4, 8)]
+    assert chart.of_steps(by_batch).axes[0].lines[0].get_xydata().tolist() == [[4, 4], [8, 8]]
+    bars = chart.of_steps(by_width[2:4])
+    assert [bar.get_width() for bar in bars.axes[0].patches] == [32, 64]
+    chart.save(bars, "title", tmp_path / "bars.png")
+    assert (tmp_path / "bars.png").read_bytes().startswith(b"\x89PNG")
