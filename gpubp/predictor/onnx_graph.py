@@ -89,7 +89,7 @@ def _expand_quantity(graph: Graph, feature: Quantity, cells: str) -> list[str]:
     s = graph.cast(between(s, constant(-FAR, _FLOAT64), constant(FAR, _FLOAT64)), _FLOAT64, _FLOAT32)
     blocks = [node("Div", s, node("Sqrt", node("Add", constant(1), node("Div", node("Mul", s, s), constant(CLIP**2)))))]
     if feature.knots:
-        low, high, zero, slope = map(constant, feature.ramps())
+        low, high, zero, slope = map(constant, feature.ramps)
         blocks.append(node("Mul", node("Sub", between(s, low, high), zero), slope))
     for cycle in feature.cycles:
         phase = node("Mod", values, constant(cycle, _FLOAT64), fmod=1)

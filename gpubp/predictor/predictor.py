@@ -26,6 +26,7 @@ from gpubp.tables.table import Cells, Table, counted, quoted
 from gpubp_kernels.backend import HostArray
 
 _ATTACHMENT = "predictor"
+_MOVED_ROWS = 1024
 
 Encoder = TableEncoder | MatrixEncoder
 
@@ -37,6 +38,13 @@ class Examples(NamedTuple):
     def take(self, rows: HostArray) -> Examples:
         """`rows` are in order."""
         return self if len(rows) == len(self.y) else Examples(self.x[rows], self.y[rows])
+
+    def squeeze(self, rows: HostArray) -> Examples:
+        """`take` without a second dense matrix: the rows move up within this one, which is then spent."""
+        for first in range(0, len(rows), _MOVED_ROWS):
+            moved = rows[first : first + _MOVED_ROWS]
+            self.x[first : first + len(moved)] = self.x[moved]
+        return Examples(self.x[: len(rows)], self.y[rows])
 
 
 @dataclass(eq=False, repr=False)

@@ -25,6 +25,7 @@ from gpubp.predictor.report import Report, column_lines
 from gpubp.predictor.target import TASKS, Classes, Values
 from gpubp.readers import Hints
 from gpubp.stopping import EarlyStopping
+from gpubp.tables.encoder import TableEncoder
 from gpubp.tables.table import counted, find_column, listed, quoted
 
 _VALIDATION_SHARE, _VALIDATION_ROWS = 0.1, 20_000
@@ -178,7 +179,8 @@ def _fit(
         f"in {net.precision}; {recipe.optimizer} at {recipe.lr:g}, batches of {recipe.batch_size:,}, dropout "
         f"{recipe.dropout:g}, {'up to ' * bool(len(aside))}{counted(recipe.epochs, 'epoch')}"
     )
-    x, y = examples.take(rows)
+    ours = isinstance(predictor.encoder, TableEncoder) and isinstance(examples.x, np.ndarray)
+    x, y = examples.squeeze(rows) if ours else examples.take(rows)
     ready = time.perf_counter()
     history = net.fit(
         x,

@@ -9,6 +9,7 @@ import struct
 import zipfile
 import zlib
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -174,7 +175,8 @@ _LIBSVM_LINE = re.compile(rf"[ \t]*(?:[-+.,0-9eE]+[ \t]+)?{_PAIR}(?:[ \t]+{_PAIR
 
 def is_libsvm(text: str) -> bool:
     """A row of zeros is a label alone, so lines of one field are not looked at."""
-    lines = [line for line in text.split("\n", 20)[:20] if len(line.split("#")[0].split(None, 1)) > 1]
+    first = (match[0] for match in islice(re.finditer(".+", text), 20))
+    lines = [line for line in first if len(line.split("#")[0].split(None, 1)) > 1]
     return bool(lines) and all(_LIBSVM_LINE.fullmatch(line) and "," not in line.split()[0] for line in lines)
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from gpubp.readers import layout, query
 from gpubp.readers.hints import Hints
-from gpubp.tables.numbers import shown_mark, spelled
+from gpubp.tables.numbers import ambiguity, shown_mark, spelled
 from gpubp.tables.table import Cells, Table, counted, quoted, unique_names
 from gpubp_kernels.backend import HostArray
 
+_BLOCK = 1 << 20  # characters
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|summe|gesamt|totale|average|mean)\s*:?\s*", re.IGNORECASE)
 
 
@@ -38,21 +39,17 @@ def _read(text: str, hints: Hints) -> Table:
     start = 0
     for _ in range(found.skip):
         start = text.index("\n", start) + 1
-    body, marks, verbatim = (
-        text[start:].rstrip("\n"),
-        _decimal_marks(found, hints),
-        query.positions(names, hints.verbatim),
-    )
+    marks, verbatim = _decimal_marks(found, hints), query.positions(names, hints.verbatim)
     with tempfile.TemporaryDirectory(prefix="gpubp-") as folder:
         copy = Path(folder, "table.csv")
         try:
             if found.separator == " ":  # runs of spaces are one separator, which DuckDB cannot be told
-                _write_tidy(body, found, copy)
+                _write_tidy(text[start:], found, copy)
             else:
-                copy.write_bytes(body.encode())
+                _write_plain(text, start, copy)
             columns = _scan(copy, found.separator, marks, verbatim)
         except duckdb.InvalidInputException:
-            _write_tidy(body, found, copy)
+            _write_tidy(text[start:], found, copy)
             columns = _scan(copy, found.separator, marks, verbatim)
     columns = _without_filler(columns, found.notes)
     unnamed = [not name.strip() for name in found.header or [""] * found.width]
@@ -77,12 +74,9 @@ def _decimal_marks(found: layout.Layout, hints: Hints) -> list[str | None]:
     ]
     overall = max((".", ","), key=own.count) if any(own) else "." if found.separator == "," else None
     if overall is None and found.separator == ";":
-        for number in (number for column in numbers for number in column):
-            if number and len(set(number.by_mark.values())) > 1:
-                raise ValueError(
-                    f"a number in it could be {number.by_mark['.']:g} or {number.by_mark[',']:g}: give the decimal "
-                    "mark with --decimal . or --decimal ,"
-                )
+        for cell in (cell for cells in sample for cell in cells):
+            if (number := spelled(cell)) and len(set(number.by_mark.values())) > 1:
+                raise ValueError(ambiguity(cell, number))
     return [mark or overall for mark in own]
 
 
@@ -92,15 +86,19 @@ def _scan(path: Path, separator: str, marks: Sequence[str | None], verbatim: set
         f"read_csv(getvariable('path'), columns = {{{columns}}}, delim = chr({ord(separator)}), quote = '\"', "
         "escape = '\"', header = false, auto_detect = false, hive_partitioning = false)"
     )
-    # A cast would read 1_2 as 12; and where commas are decimal, a point groups thousands.
-    numbers = [
-        f"try_cast(translate(c{j}, ',._', '.!!') AS DOUBLE)"
-        if mark == ","
-        else f"CASE WHEN contains(c{j}, '_') THEN NULL ELSE try_cast(c{j} AS DOUBLE) END"
-        for j, mark in enumerate(marks)
-    ]
+    numbers = [query.number_in(f"c{j}", mark) for j, mark in enumerate(marks)]
     with query.connected(path) as database:
         return query.fetch(database, source, numbers, verbatim)
+
+
+def _write_plain(text: str, start: int, path: Path) -> None:
+    """From `start` to the last line that is not empty, with no second copy in memory."""
+    end = len(text)
+    while text.endswith("\n", start, end):
+        end -= 1
+    with path.open("wb") as file:
+        for first in range(start, end, _BLOCK):
+            file.write(text[first : min(first + _BLOCK, end)].encode())
 
 
 def _write_tidy(body: str, found: layout.Layout, path: Path) -> None:

@@ -11,8 +11,9 @@ from typing import IO
 MAX_ARRAY_BYTES = 64 << 30
 MAX_TEXT_BYTES = 4 << 30
 MAX_EXPANSION = 1032  # the most that deflate can do
+_ENCODINGS = ("utf-8", "windows-1252")
 _GZIP = b"\x1f\x8b"
-_BLOCK = 1 << 24
+_BLOCK = 1 << 20
 
 
 def is_gzip(path: Path) -> bool:
@@ -30,12 +31,12 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
             raise ValueError(f"{path} is damaged or cut short: {error}") from None
 
 
-def read_up_to(file: IO[bytes] | io.BufferedIOBase, size: int) -> bytearray:
+def read_up_to(file: IO[bytes] | io.BufferedIOBase, size: int) -> bytes:
     """Memory grows with the bytes that are really there, whatever `size` is."""
-    payload = bytearray()
-    while len(payload) < size and (block := file.read(min(_BLOCK, size - len(payload)))):
-        payload += block
-    return payload
+    payload = io.BytesIO()
+    while block := file.read(min(_BLOCK, size - payload.tell())):
+        payload.write(block)
+    return payload.getvalue()
 
 
 def check_array_size(source: object, shape: tuple[int, ...], size: int, available: int) -> None:
@@ -49,18 +50,17 @@ def check_array_size(source: object, shape: tuple[int, ...], size: int, availabl
 
 def read_text(path: Path, encoding: str | None) -> str:
     """With "\\n" for every line end."""
-    import charset_normalizer
+    from bs4.dammit import UnicodeDammit
 
     with opened(path) as file:
         oversize = path.stat().st_size > MAX_TEXT_BYTES
         if oversize or len(payload := read_up_to(file, MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
-            raise ValueError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text; save it as Parquet or .npz")
-    encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-    decoded = charset_normalizer.from_bytes(payload, threshold=1e9, cp_isolation=encodings, preemptive_behaviour=False)
-    if not decoded:
-        raise ValueError(
-            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}: if it is a table, "
-            "name its encoding with --encoding"
+            raise ValueError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text; save it as Parquet or .npy")
+    try:
+        text = (
+            payload.decode(encoding) if encoding else UnicodeDammit(payload, user_encodings=_ENCODINGS).unicode_markup
         )
-    text = str(decoded.best())
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not text in {encoding}: {error}") from None
+    text = (text or "").removeprefix("\N{BYTE ORDER MARK}")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

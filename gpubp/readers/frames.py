@@ -42,5 +42,5 @@ def _cells(name: object, column: Any) -> Cells:
     numbers = np.array([item if type(item) in numeric else np.nan for item in items], np.float64)
     rows = np.flatnonzero(~np.isfinite(numbers))
     numbers[rows] = np.nan
-    words = ("" if items[row] is None else str(items[row]) for row in rows.tolist())
+    words = ["" if items[row] is None else str(items[row]) for row in rows.tolist()]
     return replace(Cells.of_words(numbers, rows, words), originals=values)

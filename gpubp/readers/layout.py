@@ -130,10 +130,16 @@ def _first_full_row(rows: Sequence[Row], width: int, numeric: Sequence[bool]) ->
         filled = [cell for cell in row.cells if cell.strip()]
         numbers, words = _kinds(row.cells, numeric)
         if len(filled) > min(2, width - 1) and (numbers > words or not any(numeric)):
-            return top if fullest > 2 or not fullest or any(numeric) else index
+            return index if _is_title(rows[top].cells, width, numeric) else top
         if len(set(filled)) > fullest and len(row.cells) >= width - 1 and (words > numbers or not any(numeric)):
             top, fullest = index, len(set(filled))
     return top
+
+
+def _is_title(cells: Sequence[str], width: int, numeric: Sequence[bool]) -> bool:
+    """A word or two in a row that is otherwise empty."""
+    filled = sum(bool(cell.strip()) for cell in cells)
+    return filled <= 2 and (2 * filled < width or not any(numeric)) and not _kinds(cells, numeric)[0]
 
 
 def _is_header(rows: Sequence[Row], width: int, numeric: Sequence[bool]) -> bool:

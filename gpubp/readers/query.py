@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpubp.tables.table import MAX_COLUMNS, Cells, Table, find_column, unique_names
+from gpubp_kernels.backend import HostArray
 
 MAX_CELLS = 1 << 32
+_MANY_WORDS = 50_000  # with fewer, queries for each column would take longer than Python does
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -30,35 +32,69 @@ def connected(path: Path) -> Iterator[Any]:
         yield database
 
 
+def number_in(text: str, decimal: str | None) -> str:
+    """An expression for the plain number in the column `text`. Failed casts are slow, so words are not tried.
+
+    A cast would read 1_2 as 12; and where commas are decimal, a point may group thousands.
+    """
+    if decimal == ",":
+        text = f"replace(replace({text}, '.', '_'), ',', '.')"
+    return f"if({text} < ':' AND NOT contains({text}, '_'), try_cast({text} AS DOUBLE), NULL)"
+
+
 def fetch(database: Any, source: str, numbers: Sequence[str], verbatim: Collection[int]) -> list[Cells]:
     """The cells of `source`, whose columns are c0, c1, ...; `numbers` are the expressions that read them as numbers.
 
-    Numbers come in one scan. A second brings text, only where a cell is no number or its column is `verbatim`.
+    One scan sorts each cell into a number n or a word w. A `verbatim` column keeps the text of its numbers too.
     """
-    values = [np.ma.filled(column, np.nan) for column in _select(database, source, numbers)]
-    wanted = {
-        j: f"c{j}::VARCHAR" if j in verbatim else f"CASE WHEN isfinite({numbers[j]}) THEN NULL ELSE c{j}::VARCHAR END"
-        for j, column in enumerate(values)
-        if j in verbatim or not np.isfinite(column).all()
-    }
-    texts = dict(zip(wanted, _select(database, source, list(wanted.values())), strict=True))
+    width = range(len(numbers))
+    read = ", ".join(f"{number} AS n{j}" for j, number in enumerate(numbers))
+    sorted_out = ", ".join(
+        f"if(isfinite(n{j}), n{j}, 'nan') AS n{j}, "
+        f"if(isfinite(n{j}) AND {j not in verbatim}, NULL, c{j}::VARCHAR) AS w{j}"
+        for j in width
+    )
+    database.execute(f"CREATE OR REPLACE TABLE cells AS SELECT {sorted_out} FROM (SELECT *, {read} FROM {source})")
+    (filled,) = database.execute(f"SELECT [{', '.join(f'count(w{j})' for j in width)}] FROM cells").fetchone()
+    coded = {j for j in width if filled[j] > _MANY_WORDS and _repeats(database, j, filled[j])}
+    plain = [j for j in width if filled[j] and j not in coded]
+    texts = dict(zip(plain, _select(database, [f"w{j}" for j in plain]), strict=True))
     columns = []
-    for j, column in enumerate(values):
-        if j not in texts:
-            columns.append(Cells(column, np.broadcast_to(np.int32(-1), len(column)), []))
-            continue
-        text, other = texts.pop(j), ~np.isfinite(column)
-        rows = np.flatnonzero(other & ~np.ma.getmaskarray(text))
-        cells = Cells.of_words(np.where(other, np.nan, column), rows, np.ma.getdata(text)[rows].tolist())
-        columns.append(replace(cells, originals=np.ma.filled(text, "")) if j in verbatim else cells)
+    for j, values in enumerate(_select(database, [f"n{j}" for j in width])):
+        if j in coded:
+            cells = _coded(database, j, values)
+        elif j in texts:
+            rows = np.flatnonzero(~np.ma.getmaskarray(text := texts.pop(j)))
+            if j in verbatim:
+                rows = rows[np.isnan(values[rows])]
+            cells = Cells.of_words(values, rows, np.ma.getdata(text)[rows].tolist())
+            cells = replace(cells, originals=np.ma.filled(text, "")) if j in verbatim else cells
+        else:
+            cells = Cells(values, np.broadcast_to(np.int32(-1), len(values)), [])
+        columns.append(cells)
     return columns
 
 
-def _select(database: Any, source: str, expressions: Sequence[str]) -> list[Any]:
+def _repeats(database: Any, j: int, filled: int) -> bool:
+    (distinct,) = database.execute(f"SELECT approx_count_distinct(w{j}) FROM cells").fetchone()
+    return bool(8 * distinct < filled)
+
+
+def _coded(database: Any, j: int, numbers: HostArray) -> Cells:
+    """DuckDB numbers the words, so that a word that fills many cells becomes one Python string."""
+    database.execute(f"CREATE TYPE words{j} AS ENUM (SELECT DISTINCT w{j} FROM cells WHERE w{j} NOT NULL ORDER BY 1)")
+    (words,) = database.execute(f"SELECT enum_range(NULL::words{j})").fetchone()
+    (codes,) = _select(database, [f"coalesce(enum_code(w{j}::words{j})::INTEGER, -1)"])
+    if np.isnan(numbers[codes >= 0]).all():
+        return Cells(numbers, codes, words)
+    cells = Cells(numbers, np.where(np.isnan(numbers), codes, np.int32(-1)), words).take(np.arange(len(codes)))
+    return replace(cells, originals=np.array([*words, ""], object)[codes])
+
+
+def _select(database: Any, expressions: Sequence[str]) -> list[Any]:
     if not expressions:
         return []
-    selected = ", ".join(f"{expression} AS r{j}" for j, expression in enumerate(expressions))
-    return list(database.execute(f"SELECT {selected} FROM {source}").fetchnumpy().values())
+    return list(database.execute(f"SELECT {', '.join(expressions)} FROM cells").fetchnumpy().values())
 
 
 def positions(names: Sequence[str], wanted: Sequence[str | int]) -> set[int]:
@@ -80,8 +116,8 @@ def read_parquet(path: Path, verbatim: Sequence[str | int]) -> Table:
                 )
             names = unique_names(column[0] for column in schema)
             numbers = [
-                "NULL::DOUBLE" if column[1] == "BOOLEAN" else f"try_cast(c{j} AS DOUBLE)"
-                for j, column in enumerate(schema)
+                {"BOOLEAN": "NULL::DOUBLE", "VARCHAR": number_in(f"c{j}", None)}.get(kind, f"try_cast(c{j} AS DOUBLE)")
+                for j, (_, kind, *_) in enumerate(schema)
             ]
             source = f"{reader} AS t({', '.join(f'c{j}' for j in range(len(names)))})"
             return Table(dict(zip(names, fetch(database, source, numbers, positions(names, verbatim)), strict=True)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from gpubp.tables.inference import Column, infer
 from gpubp.tables.table import Table, listed, name_key, quoted
 from gpubp_kernels.backend import HostArray
 
-_CHUNK_VALUES = 1 << 19
+_CHUNK_VALUES = 1 << 20
+_THREADS = 2  # more would only wait for the interpreter
 _DENSE_VALUES = 1 << 27  # a larger matrix, if it is mostly one-hot, is sparse
 _MAX_RAMPS, _ROWS_PER_RAMP, _RAMP_INPUTS, _RAMP_VALUES = 16, 16, 512, 1 << 26
 
@@ -88,13 +90,19 @@ class TableEncoder:
             return self._sparse(values, rows, stored)
         x = np.empty((rows, self.width), np.float32)
         size = max(1024, _CHUNK_VALUES // self.width)
-        work = np.empty((self.width, min(size, rows)), np.float32)
-        for first in range(0, rows, size):
-            chunk, start = work[:, : min(size, rows - first)], 0
+
+        def fill(first: int) -> None:
+            chunk, start = np.empty((self.width, min(size, rows - first)), np.float32), 0
             for feature, column in zip(self.features, values, strict=True):
                 feature.expand(column[first : first + size], chunk[start : start + feature.width])
                 start += feature.width
             x[first : first + size] = chunk.T
+
+        if rows <= size:
+            fill(0)
+        else:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                list(pool.map(fill, range(0, rows, size)))
         return x
 
     def _sparse(self, values: Sequence[Any], rows: int, stored: int) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,7 @@ class Quantity:
             s = np.clip((values - self.centre) / self.scale, -FAR, FAR).astype(np.float32)
         out[0] = s / np.sqrt(1 + s * s / CLIP**2)
         if self.knots:
-            ramps, (low, high, zero, slope) = out[1 : len(self.knots)], self.ramps()[:, :, None]
+            ramps, (low, high, zero, slope) = out[1 : len(self.knots)], self.ramps[:, :, None]
             np.minimum(np.maximum(s, low, out=ramps), high, out=ramps)
             ramps -= zero
             ramps *= slope
@@ -104,6 +105,7 @@ class Quantity:
         if self.flag:
             out[-1] = empty
 
+    @cached_property
     def ramps(self) -> HostArray:
         """Rows (low, high, zero, slope): a ramp is (clip(s, low, high) - zero) * slope, and is 0 at the median."""
         low, high = np.array(self.knots[:-1]), np.array(self.knots[1:])

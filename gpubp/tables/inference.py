@@ -1,6 +1,5 @@
 """What each column is: a number, a date, a category, or something to leave out. Only training rows have a say."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from gpubp.tables import categories
 from gpubp.tables.dates import is_date, read_dates
 from gpubp.tables.features import Category, Feature, Quantity
-from gpubp.tables.numbers import Reading, describe_strays, read_numbers, spelled
+from gpubp.tables.numbers import Reading, describe_strays, read_numbers, spelled, usual_unit
 from gpubp.tables.table import Cells, counted, is_no_value, listed, name_words, number_text, quoted
 from gpubp_kernels.backend import HostArray
 
@@ -80,10 +79,7 @@ def _kind(sample: Cells) -> str:
     if not counts:
         return "number" if filled else "category"
     numbers = {word: number for word in counts if (number := spelled(word))}
-    units = Counter({"": len(plain)})
-    for word, number in numbers.items():
-        units[number.unit] += counts[word]
-    unit = units.most_common(1)[0][0]
+    unit = usual_unit(sample, ((number, counts[word]) for word, number in numbers.items()))
     strays = {word: n for word, n in counts.items() if word not in numbers or numbers[word].unit not in ("", unit)}
     unread, distinct = sum(strays.values()), len(np.unique(plain)) + len(counts) - len(strays)
     if 2 * unread <= filled and (unread <= max(1, filled / 20) or (len(strays) <= 5 and distinct > 20)):

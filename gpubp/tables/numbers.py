@@ -3,12 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from gpubp.tables.table import Cells, clean, is_no_value, quoted
+from gpubp.tables.table import Cells, clean, factorize, is_no_value, quoted
 from gpubp_kernels.backend import HostArray
 
 _SPELLING = re.compile(
@@ -26,28 +26,34 @@ def _grammar(decimal: str, group: str) -> re.Pattern[str]:
 
 _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 _TO_PLAIN = {".": str.maketrans("", "", ",' "), ",": str.maketrans(",", ".", ".' ")}
+_TO_SHAPE = str.maketrans("23456789", "11111111")
 
 
 class Spelled(NamedTuple):
     by_mark: dict[str, float]  # the value under each decimal mark that can read it
     unit: str
+    sign: int
+    digits: slice  # where they and any exponent lie in the tidied text
+
+
+def _tidied(text: str) -> str:
+    return text.strip() if text.isascii() else clean(text).replace("\N{MINUS SIGN}", "-")
 
 
 def spelled(text: str) -> Spelled | None:
-    if len(text) > _LONGEST:
-        return None
-    match = _SPELLING.fullmatch(text.strip() if text.isascii() else clean(text).replace("\N{MINUS SIGN}", "-"))
+    match = _SPELLING.fullmatch(_tidied(text)) if len(text) <= _LONGEST else None
     if not match:
         return None
-    bracket, sign, currency, late_sign, digits, exponent, minus, suffix = match.groups("")
-    lead = "-" if bracket or minus or "-" in (sign, late_sign) else ""
+    bracket, early_sign, currency, late_sign, digits, exponent, minus, suffix = match.groups("")
+    sign = -1 if bracket or minus or "-" in (early_sign, late_sign) else 1
     by_mark = {
         mark: value
         for mark, grammar in _GRAMMARS.items()
         if grammar.fullmatch(digits)
-        and math.isfinite(value := float(lead + digits.translate(_TO_PLAIN[mark]) + exponent))
+        and math.isfinite(value := sign * float(digits.translate(_TO_PLAIN[mark]) + exponent))
     }
-    return Spelled(by_mark, currency.strip() + suffix) if by_mark else None
+    place = slice(match.start("digits"), match.end("digits") + len(exponent))
+    return Spelled(by_mark, currency.strip() + suffix, sign, place) if by_mark else None
 
 
 def shown_mark(numbers: Iterable[Spelled | None]) -> str | None:
@@ -70,28 +76,49 @@ def read_numbers(name: str, cells: Cells, unit: str | None = None, decimal: str 
     """
     if not cells.words:
         return Reading(cells.numbers, np.empty(0, np.int64), unit or "", cells.decimal or decimal)
-    numbers = [spelled(word) for word in cells.words]
-    mark = cells.decimal or shown_mark(numbers) or decimal
+    # $2,345.67 is spelled like $1,111.11, and a column has few such shapes: each is parsed once.
+    words = list(map(_tidied, cells.words))
+    shapes, which = factorize([word.translate(_TO_SHAPE) for word in words])
+    numbers = list(map(spelled, shapes))
+    mark = cells.decimal or shown_mark(map(numbers.__getitem__, which.tolist())) or decimal
     if unit is None:
-        units = Counter({"": int((~np.isnan(cells.numbers)).sum())})
-        for number, count in zip(numbers, cells.counts().tolist(), strict=True):
-            if number:
-                units[number.unit] += count
-        unit = units.most_common(1)[0][0]
+        unit = usual_unit(cells, zip(numbers, np.bincount(which, cells.counts()).tolist(), strict=True))
+    readers: dict[int, Callable[[str], float]] = {}
     per_word = []
-    for word, number in zip(cells.words, numbers, strict=True):
-        if not number or number.unit not in ("", unit):
-            per_word.append(math.nan if is_no_value(word) else math.inf)
-        elif mark in number.by_mark:
-            per_word.append(number.by_mark[mark])
-        elif len(set(number.by_mark.values())) == 1 or ("." in word and "," not in word):
-            per_word.append(next(iter(number.by_mark.values())))
-        else:
-            raise ValueError(
-                f"in column {quoted(name)}, {quoted(word)} could be {number.by_mark['.']:g} or "
-                f"{number.by_mark[',']:g}: give the decimal mark with --decimal . or --decimal ,"
-            )
+    for word, shape in zip(words, which.tolist(), strict=True):
+        if shape not in readers:
+            readers[shape] = _reader(name, word, unit, mark)
+        per_word.append(readers[shape](word))
     return with_strays(cells.spread(per_word, cells.numbers), unit, mark)
+
+
+def usual_unit(cells: Cells, counts: Iterable[tuple[Spelled | None, int]]) -> str:
+    """The unit of most numbers among `cells`. `counts` says how often each of their words occurs."""
+    units = Counter({"": int(np.isfinite(cells.numbers).sum())})
+    for number, count in counts:
+        if number:
+            units[number.unit] += count
+    return units.most_common(1)[0][0]
+
+
+def _reader(name: str, word: str, unit: str, mark: str | None) -> Callable[[str], float]:
+    """What reads words of the shape of this one. It gives NaN for an empty cell, and infinity for a stray."""
+    number = spelled(word)
+    if not number or number.unit not in ("", unit):
+        return lambda word: math.nan if is_no_value(word) else math.inf
+    if mark is None or mark not in number.by_mark:
+        if len(number.by_mark) > 1 and "," in word:
+            raise ValueError(f"in column {quoted(name)}, {ambiguity(word, number)}")
+        mark = next(iter(number.by_mark))
+    sign, digits, table = number.sign, number.digits, _TO_PLAIN[mark]
+    return lambda word: sign * float(word[digits].translate(table))
+
+
+def ambiguity(word: str, number: Spelled) -> str:
+    return (
+        f"{quoted(word)} could be {number.by_mark['.']:g} or {number.by_mark[',']:g}: give the decimal mark with "
+        "--decimal . or --decimal ,"
+    )
 
 
 def with_strays(values: HostArray, style: str, decimal: str | None = None) -> Reading:

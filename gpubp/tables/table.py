@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -73,6 +74,13 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return list(taken)
 
 
+def factorize(texts: Sequence[str]) -> tuple[list[str], HostArray]:
+    """The distinct texts, and each text's place among them."""
+    index: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+    places = np.fromiter(map(index.__getitem__, texts), np.int32, len(texts))
+    return list(index), places
+
+
 @dataclass(frozen=True)
 class Cells:
     """One column. A cell is a plain finite number, or else a word, or else empty."""
@@ -91,12 +99,11 @@ class Cells:
         return Cells(numbers, np.where(infinite, np.int32(0), np.int32(-1)), ["infinity"] if infinite.any() else [])
 
     @staticmethod
-    def of_words(numbers: HostArray, rows: HostArray, texts: Iterable[str], decimal: str | None = None) -> Cells:
+    def of_words(numbers: HostArray, rows: HostArray, texts: Sequence[str]) -> Cells:
         """`texts` are the cells in `rows`."""
-        index: dict[str, int] = {}
         codes = np.full(len(numbers), -1, np.int32)
-        codes[rows] = [index.setdefault(text, len(index)) for text in texts]
-        return Cells(numbers, codes, list(index), decimal)
+        words, codes[rows] = factorize(texts)
+        return Cells(numbers, codes, words)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -111,9 +118,9 @@ class Cells:
             codes, words = renumber[codes], [words[code] for code in used.tolist()]
         return Cells(self.numbers[rows], codes, words, self.decimal)
 
-    def spread(self, per_word: Sequence[float], otherwise: Any = np.nan) -> HostArray:
+    def spread(self, per_word: Sequence[float] | HostArray, otherwise: Any = np.nan) -> HostArray:
         """Each row's entry of `per_word`, and `otherwise` where its cell is no word."""
-        return np.where(self.codes < 0, otherwise, np.array([*per_word, 0])[self.codes])
+        return np.where(self.codes < 0, otherwise, np.append(per_word, 0)[self.codes])
 
     def all_words(self) -> Cells:
         """The same cells, with the plain numbers among the words."""
