@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gpubp import ops
 from gpubp.activations import Activation
 from gpubp.costs import Cost
-from gpubp.errors import DeviceError, DivergenceError
+from gpubp.errors import DeviceError, DivergenceError, TrainingWarning
 from gpubp.export import from_torch, to_onnx, to_torch
 from gpubp.finite_differences import check_gradients
 from gpubp.history import History
@@ -52,6 +52,7 @@ __all__ = [
     "Predictor",
     "RMSprop",
     "Step",
+    "TrainingWarning",
     "Warmup",
     "check_gradients",
     "from_torch",

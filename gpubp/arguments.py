@@ -43,6 +43,8 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def flag(name: str, value: object) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)

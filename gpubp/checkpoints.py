@@ -14,7 +14,9 @@ import numpy as np
 
 from gpubp import model_file
 from gpubp.arguments import whole
+from gpubp.blueprint import Blueprint
 from gpubp.history import COLUMNS, History
+from gpubp.ranks import Ranks
 from gpubp.state import State, blaming
 from gpubp_kernels.backend import HostArray
 
@@ -53,8 +55,26 @@ class Writer:
         self._not_before = began + (time.monotonic() - began) / _WRITING_SHARE
 
 
-def read(path: str | os.PathLike[str]) -> Checkpoint:
-    description, tensors = contents = model_file.read(path)
+def to_resume(path: str | os.PathLike[str] | None, blueprint: Blueprint, team: Ranks | None) -> Checkpoint | None:
+    """The checkpoint of this network at `path`, or None if there is no file yet. Only rank 0 need see the file."""
+    if path is None:
+        raise ValueError("resume=True needs checkpoint=, the file to resume from")
+
+    def read() -> model_file.Contents | None:
+        return model_file.read(path) if os.path.exists(path) else None
+
+    if (contents := team.from_first(read) if team else read()) is None:
+        return None
+    checkpoint = _interpret(contents, path)
+    theirs = checkpoint.state.blueprint.describe()
+    for name, ours in blueprint.describe().items():
+        if name != "seed" and theirs[name] != ours:
+            raise ValueError(f"{path} is of another network, with {name} {theirs[name]}, not {ours}")
+    return checkpoint
+
+
+def _interpret(contents: model_file.Contents, path: object) -> Checkpoint:
+    description, tensors = contents
     with blaming(path):
         state = State.from_contents(contents)
     if "run" not in description:

@@ -1,4 +1,4 @@
-"""The exceptions that gpubp adds to ValueError and TypeError."""
+"""The exceptions that gpubp adds to ValueError and TypeError, and its warning."""
 
 
 class DivergenceError(ValueError):
@@ -7,3 +7,7 @@ class DivergenceError(ValueError):
 
 class DeviceError(RuntimeError):
     """The GPU that was asked for cannot be used."""
+
+
+class TrainingWarning(UserWarning):
+    """The cost is finite, but the network that `fit` left is of no use."""

@@ -1,64 +1,67 @@
-"""A network's cost and scores on some rows, in chunks of bounded memory."""
+"""A network's cost and scores on some rows, a piece at a time."""
 
 from typing import Any
 
 import numpy as np
 
 from gpubp import targets
-from gpubp.costs import Cost
+from gpubp.dataset import Dataset
 from gpubp.results import Evaluation
-from gpubp_kernels.backend import Array, namespace, on_gpu, to_host
-from gpubp_kernels.contract import Data, Engine
-
-_CHUNK_OUTPUTS = 1 << 24
-
-
-def total_weight(data: Data) -> float:
-    """The number of rows, or the sum of their weights."""
-    return float(data.x.shape[0] if data.weight is None else data.weight.sum(dtype=np.float64))
+from gpubp_kernels.backend import Array, HostArray, namespace, on_gpu, to_host
 
 
 class Scorer:
-    """Scores an engine on `data`, as often as asked. What depends on the targets alone is worked out once."""
+    """Scores an engine on `rows`, as often as asked. What depends on the targets alone is worked out once."""
 
-    def __init__(self, data: Data, cost: Cost) -> None:
-        self._data, self._threshold, self._total = data, targets.threshold(cost), total_weight(data)
-        self._classes = targets.class_indices(data, cost)
-        self.metrics = ["cost"]
-        if self._classes is not None or targets.is_multilabel(data, cost):
-            self.metrics.append("accuracy")
+    def __init__(self, rows: Dataset) -> None:
+        self._rows, cost = rows, rows.cost
+        self._one_class, yes_or_no, values = True, True, False
+        for y, _ in rows.source.answers():
+            self._one_class = self._one_class and targets.class_indices(y, cost) is not None
+            yes_or_no = yes_or_no and (y.ndim == 1 or targets.is_multilabel(y, cost))
+            values = y.ndim == 2
+        self.metrics = ["cost", "accuracy"] if self._one_class or yes_or_no else ["cost"]
         # A regression's targets may happen to be 0 and 1, and then have both scores.
-        if data.y.ndim == 2 and (cost.targets in ("any", "count") or "accuracy" not in self.metrics):
+        if values and (cost.targets in ("any", "count") or "accuracy" not in self.metrics):
             self.metrics.append("r2")
-            y = data.y.astype(np.float64)
-            y -= y[:1].copy()  # so that a constant's spread is exactly 0
-            y -= _beside(y, _weighted_sum(y, data.weight) / self._total)
-            self._spread = _weighted_sum(y * y, data.weight)
+            self._variance = _variance(rows)
 
     @np.errstate(all="ignore")
-    def __call__(self, engine: Engine) -> Evaluation:
+    def __call__(self) -> Evaluation:
         """The cost here has no penalty."""
-        data, size = self._data, max(1, _CHUNK_OUTPUTS // engine.architecture.sizes[-1])
-        rows, cost, right, error = data.x.shape[0], 0.0, 0.0, np.zeros(())
-        for first in range(0, rows, size):
-            span = slice(first, first + size)
-            chunk = data if rows <= size else data.rows(span)
-            chunk_cost, a = engine.forward(chunk)
-            cost += chunk_cost
-            if "accuracy" in self.metrics:
-                right += float(_weighted_sum(self._is_right(a, span), chunk.weight))
-            if "r2" in self.metrics:
-                squares = namespace(a).square(a - _beside(a, chunk.y), dtype=np.float64)
-                error = error + _weighted_sum(squares, chunk.weight)
-        accuracy, r2 = right / self._total if "accuracy" in self.metrics else None, None
-        if "r2" in self.metrics:  # as in scikit-learn, a constant target scores 1 if it is met and else 0
-            r2 = float(np.where(self._spread > 0, 1 - error / self._spread, error == 0).mean())
-        return Evaluation(cost / self._total, accuracy, r2)
+        rows, metrics = self._rows, self.metrics
+        sums = np.zeros(2 + rows.engine.architecture.sizes[-1])  # the cost, the rows right, each output's error
+        for piece in rows.pieces():
+            cost, a = rows.engine.forward(piece)
+            sums[0] += cost
+            if "accuracy" in metrics:
+                sums[1] += _weighted_sum(self._is_right(a, _beside(a, piece.y)), piece.weight)
+            if "r2" in metrics:
+                sums[2:] += _weighted_sum(namespace(a).square(a - _beside(a, piece.y), dtype=np.float64), piece.weight)
+        means = (rows.team.total(sums) if rows.team else sums) / rows.census.rows
+        accuracy, r2 = min(float(means[1]), 1.0) if "accuracy" in metrics else None, None
+        if "r2" in metrics:  # as in scikit-learn, a constant target scores 1 if it is met and else 0
+            r2 = float(np.where(self._variance > 0, 1 - means[2:] / self._variance, means[2:] == 0).mean())
+        return Evaluation(float(means[0]), accuracy, r2)
 
-    def _is_right(self, a: Array, span: slice) -> Array:
-        if self._classes is None:
-            return ((a > self._threshold) == (_beside(a, self._data.y[span]) > 0)).all(axis=1)
-        return (a.argmax(axis=1) if a.shape[1] > 1 else a[:, 0] > self._threshold) == _beside(a, self._classes[span])
+    def _is_right(self, a: Array, y: Array) -> Array:
+        if self._one_class and a.shape[1] > 1:
+            return a.argmax(axis=1) == (y if y.ndim == 1 else y.argmax(axis=1))
+        return ((a > targets.threshold(self._rows.cost)) == (y > 0)).all(axis=1)
+
+
+@np.errstate(all="ignore")
+def _variance(rows: Dataset) -> HostArray:
+    """Each output's, from sums about a target of some weight: they do not cancel, and a constant's are exactly 0."""
+    pivot, offset, square = None, 0.0, 0.0
+    for y, weight in rows.source.answers():
+        if weight is not None and not weight.any():
+            continue
+        if pivot is None:
+            pivot = y[0 if weight is None else int(weight.argmax())].astype(np.float64)
+        gap, part = y - pivot, None if weight is None else weight / rows.census.weight * rows.census.rows
+        offset, square = offset + _weighted_sum(gap, part), square + _weighted_sum(gap * gap, part)
+    return np.asarray(square / rows.census.rows - (offset / rows.census.rows) ** 2)
 
 
 def _weighted_sum(values: Array, weight: Array | None) -> Any:

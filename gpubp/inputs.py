@@ -1,15 +1,18 @@
 """Users' arrays, checked and brought into the form that engines take."""
 
+import mmap
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from gpubp_kernels.backend import Array, is_sparse, namespace, on_gpu, to_host
-from gpubp_kernels.contract import INPUT_DTYPES, Data
+from gpubp_kernels.contract import INPUT_DTYPES
 
 MAX_ROWS = 2**31 - 1
+PIECE_BYTES = 1 << 24  # about the most that is converted, checked or scored at once
 _DLPACK_CUDA = 2
+_BY_SIZE = sorted(INPUT_DTYPES, key=lambda dtype: dtype.itemsize)
 
 
 def as_array(name: str, value: Any, gpu: bool = False) -> Array:
@@ -52,21 +55,23 @@ def _convert(name: str, value: Any, gpu: bool) -> Array:
         raise ValueError(f"{name} must have the same number of values in every row") from error
 
 
-def features(value: Any, n_in: int, dtype: np.dtype[Any], gpu: bool, name: str = "X") -> Array:
-    """`Data.x`, copied only if it must be. Engines check the values as they read them."""
+def is_mapped(array: object) -> bool:
+    """Whether `array` lies in a memory map, and so may be larger than memory."""
+    while isinstance(array, (np.ndarray, memoryview)):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def matrix(name: str, value: Any, n_in: int, sparse_dtype: np.dtype[Any], gpu: bool) -> Array:
+    """Rows of features: a dense array as it lies, or canonical CSR. Engines check the values as they read them."""
     sparse = type(value) is not np.ndarray and is_sparse(value)
     x = value if sparse else as_array(name, value, gpu)
-    if x.ndim != 2 or x.shape[1] != n_in:
-        hint = "; for a single row pass [row]" if x.shape == (n_in,) else ""
-        raise ValueError(f"{name} must have shape (rows, {n_in}), not {x.shape}{hint}")
-    if x.shape[0] > MAX_ROWS:
-        raise ValueError(f"{name} has {x.shape[0]:,} rows; the limit is {MAX_ROWS:,}")
-    if sparse:
-        return _canonical_csr(x, dtype, name)
-    if x.dtype in INPUT_DTYPES and (flags := x.flags).c_contiguous and (type(x) is not np.ndarray or flags.aligned):
-        return x
-    exact = np.float32 if np.can_cast(x.dtype, np.float32) else np.float64  # scaling may need every digit
-    return namespace(x).array(x, dtype=exact, order="C")
+    if len(shape := x.shape) != 2 or shape[1] != n_in:
+        hint = "; for a single row pass [row]" if shape == (n_in,) else ""
+        raise ValueError(f"{name} must have shape (rows, {n_in}), not {shape}{hint}")
+    if shape[0] > MAX_ROWS:
+        raise ValueError(f"{name} has {shape[0]:,} rows; the limit is {MAX_ROWS:,}")
+    return _canonical_csr(x, sparse_dtype, name) if sparse else x
 
 
 def _canonical_csr(x: Any, dtype: np.dtype[Any], name: str) -> Any:
@@ -80,19 +85,39 @@ def _canonical_csr(x: Any, dtype: np.dtype[Any], name: str) -> Any:
     return x
 
 
-def refuse_non_finite(data: Data, dtype: np.dtype[Any], name: str = "X") -> NoReturn:
-    """Name the first element of `data.x` that an engine found not to be finite."""
-    rows = max(1, 2**20 // data.x.shape[1])
-    for first in range(0, data.x.shape[0], rows):
-        chunk = data.x[first : first + rows]
-        raw = chunk.toarray() if is_sparse(chunk) else to_host(chunk)
-        with np.errstate(all="ignore"):
-            seen = (raw if data.scaling is None else (raw - data.scaling[0]) * data.scaling[1]).astype(dtype)
-        for row, column in np.argwhere(~np.isfinite(seen))[:1]:
-            raise ValueError(
-                f"{name} has {describe_value(raw[row, column], dtype)} in row {first + row}, column {column}"
-            )
-    raise ValueError(f"{name} has a value that is not finite")
+def is_contiguous(array: Array) -> bool:
+    flags = array.flags
+    return bool(flags.c_contiguous and (type(array) is not np.ndarray or flags.aligned))
+
+
+def is_ready(x: Array) -> bool:
+    """Whether engines can read a `matrix` where it lies."""
+    return (type(x) is not np.ndarray and is_sparse(x)) or (x.dtype in INPUT_DTYPES and is_contiguous(x))
+
+
+def features(x: Array) -> Array:
+    """A `matrix` as `Data.x`, copied only if it must be. The copy keeps every digit, which scaling may need."""
+    if is_ready(x):
+        return x
+    narrowest = next((t for t in _BY_SIZE if np.can_cast(x.dtype, t)), np.float64)
+    return contiguous(x, narrowest)
+
+
+def contiguous(array: Array, dtype: Any) -> Array:
+    """`array` as a C-contiguous one of `dtype`, copied only if it must be. An overflow gives infinity."""
+    if array.dtype == dtype and is_contiguous(array):
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        return namespace(array).array(array, dtype=dtype, order="C")
+
+
+def finite_as(name: str, array: Array, dtype: np.dtype[Any], first: int = 0) -> Array:
+    """`contiguous(array, dtype)`, in which every value must be finite. Its rows are numbered from `first`."""
+    converted = contiguous(array, dtype)
+    if not (finite := namespace(array).isfinite(converted)).all():
+        row, value = first_wrong(array, ~finite)
+        raise ValueError(f"{name} has {describe_value(value, dtype)} in row {first + row}")
+    return converted
 
 
 def describe_value(value: float, dtype: np.dtype[Any]) -> str:
@@ -104,26 +129,22 @@ def first_row(wrong: Array) -> int:
     return int(to_host(wrong.reshape(len(wrong), -1).any(axis=1)).argmax())
 
 
-def finite_as(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """`array` as a C-contiguous one of `dtype`, in which every value must be finite."""
-    xp = namespace(array)
-    if array.dtype == dtype and array.flags.c_contiguous and (xp is not np or array.flags.aligned):
-        converted = array
-    else:
-        with np.errstate(over="ignore"):
-            converted = xp.array(array, dtype=dtype, order="C")
-    if not xp.isfinite(converted).all():
-        row = first_row(~xp.isfinite(converted))
-        value = to_host(array[row : row + 1])[~np.isfinite(to_host(converted[row : row + 1]))][0]
-        raise ValueError(f"{name} has {describe_value(value, dtype)} in row {row}")
-    return converted
+def first_wrong(array: Array, wrong: Array) -> tuple[int, float]:
+    """The row and the value of the first element of `array` at which `wrong` is true."""
+    row = first_row(wrong)
+    return row, to_host(array[row : row + 1])[to_host(wrong[row : row + 1])][0]
 
 
-def row_weights(value: Any, rows: int, dtype: np.dtype[Any]) -> Array:
-    weight = as_array("sample_weight", value)
-    if weight.shape != (rows,):
-        raise ValueError(f"sample_weight must have one value for each of the {rows} rows, not shape {weight.shape}")
-    weight = finite_as("sample_weight", weight, dtype)
-    if (weight < 0).any():
-        raise ValueError(f"sample_weight is negative in row {first_row(weight < 0)}")
-    return weight
+def row_values(array: Array) -> int:
+    """How many values a row holds; in a sparse matrix, on average."""
+    return max(1, int(array.size // max(array.shape[0], 1)))
+
+
+def rows_per_piece(array: Array) -> int:
+    """How many rows make a piece in float64."""
+    return max(1, PIECE_BYTES // (8 * row_values(array)))
+
+
+def spans(rows: range, size: int) -> list[slice]:
+    """`rows` in consecutive slices of `size`."""
+    return [slice(start, min(start + size, rows.stop)) for start in rows[::size]]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpubp.arguments import non_negative, whole
+from gpubp.dataset import Dataset
 from gpubp.errors import DivergenceError
 from gpubp.training import Progress, adopt
 from gpubp_kernels.backend import HostArray
-from gpubp_kernels.contract import Data, Engine
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,15 @@ class LBFGS:
             whole("max_evaluations", self.max_evaluations)
 
 
+def refuse_step_settings(**settings: object) -> None:
+    for name, value in settings.items():
+        if value:
+            raise ValueError(f"L-BFGS finds its own steps along exact gradients, so it cannot use {name}")
+
+
 def minimise(
-    engine: Engine,
+    rows: Dataset,
     progress: Progress,
-    data: Data,
     settings: LBFGS,
     penalty: float,
     iterations: int,
@@ -49,6 +54,7 @@ def minimise(
     """Iterate until `after_iteration`, which gets the cost before the step, returns True. Return any other cause."""
     from scipy.optimize import minimize
 
+    engine = rows.engine
     architecture, dtype = engine.architecture, engine.architecture.dtype
     accepted, accepted_cost, told_to_stop = engine.read(0), math.nan, False
 
@@ -57,7 +63,7 @@ def minimise(
         nonlocal accepted_cost
         if np.isfinite(flat := trial.astype(dtype)).all():
             engine.write(0, flat)
-            cost, gradient = engine.gradient(data, 1 / data.x.shape[0])
+            cost, gradient = rows.gradient()
             gradient = gradient.astype(np.float64)
             if penalty:
                 for dw, w in zip(architecture.split(gradient)[0], architecture.split(trial)[0], strict=True):

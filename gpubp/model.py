@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from gpubp import devices, inputs, model_file
+from gpubp import devices, inputs, model_file, ranks
 from gpubp.activations import Activation
 from gpubp.arguments import one_of, whole
 from gpubp.costs import Cost
 from gpubp.errors import DeviceError
+from gpubp.ranks import Ranks
 from gpubp.state import State, blaming
 from gpubp.training import adopt
 from gpubp_kernels.backend import HostArray
@@ -30,7 +33,8 @@ class Model:
         self._threads = None if threads is None else whole("threads", threads)
         self._scaling: HostArray | None = None
         self.attachments: dict[str, model_file.Contents] = state.attachments
-        self._start(state, devices.resolve(device))
+        self._any_gpu = device in ("auto", "cuda")  # so a rank may take another
+        self._start(state, devices.resolve(device), self._threads)
 
     @classmethod
     def _from_contents(
@@ -42,11 +46,11 @@ class Model:
         Model.__init__(net, state, device, engine, threads)
         return net
 
-    def _start(self, state: State, device: str) -> None:
+    def _start(self, state: State, device: str, threads: int | None) -> None:
         """Take up `state` on a new engine. If that fails, nothing has changed."""
         architecture = state.blueprint.architecture
-        self._take_up(state, devices.make_engine(architecture, device, self._engine_name, self._threads))
-        self._device, self._gpu = device, device != "cpu"
+        self._take_up(state, devices.make_engine(architecture, device, self._engine_name, threads))
+        self._device, self._gpu, self._engine_threads = device, device != "cpu", threads
 
     def _restore(self, state: State) -> None:
         """Take up an earlier `state` of this network. Attachments that it has now are kept."""
@@ -67,6 +71,23 @@ class Model:
             slots = [self._engine.read(slot) for slot in range(max(1, len(self._progress.optimizer)))]
             progress = replace(self._progress)
             return State(self._blueprint, slots, self._engine.steps, progress, self._scaling, self.attachments)
+
+    @contextmanager
+    def _among(self, comm: Any) -> Iterator[Ranks]:
+        """Take this rank's GPU or its share of the cores, and rank 0's state, for a block that all ranks run."""
+        with ranks.of(comm).together() as team, ExitStack() as limits:
+            setting = {"engine": self.engine, "kind of device": self._device.partition(":")[0]}
+            team.require_same(self._blueprint.describe() | {"seed": None} | setting)
+            device = team.own_gpu() if self._gpu and self._any_gpu else self._device
+            threads = self._threads or team.own_threads()
+            if (device, threads) != (self._device, self._engine_threads):
+                self._start(self._state(), devices.resolve(device), threads)
+            if self.engine == "array":
+                limits.enter_context(threadpool_limits(threads, "blas"))
+            counts = repr((self.seed, self.steps, replace(self._progress, pace=0))).encode()
+            if not team.all_have(counts, self._engine.read(0), b"" if self._scaling is None else self._scaling):
+                self._restore(State.from_contents(team.from_first(lambda: self._state().to_contents())))
+            yield team
 
     # Parameters
 
@@ -142,7 +163,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        """ "cpu" or "cuda:N"."""
+        """Where the network is: "cpu" or "cuda:N"."""
         return self._device
 
     @property
@@ -182,7 +203,8 @@ class Model:
         """Move the network and its optimizer state to `device`, and return it."""
         with self._lock:
             if (resolved := devices.resolve(device)) != self._device:
-                self._start(self._state(), resolved)
+                self._start(self._state(), resolved, self._threads)
+            self._any_gpu = device in ("auto", "cuda")
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -5,36 +5,42 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from gpubp import checkpoints, inputs, model_file, targets, weighting
+from gpubp import checkpoints, inputs, model_file, weighting
 from gpubp.activations import Activation
-from gpubp.arguments import flag, non_negative, positive, whole
+from gpubp.arguments import non_negative, positive, whole
 from gpubp.blueprint import Blueprint
 from gpubp.costs import Cost
+from gpubp.dataset import Dataset
 from gpubp.errors import DivergenceError
-from gpubp.evaluation import Scorer, total_weight
+from gpubp.evaluation import Scorer
 from gpubp.history import History
-from gpubp.lbfgs import LBFGS
+from gpubp.lbfgs import LBFGS, refuse_step_settings
 from gpubp.model import Model
 from gpubp.optimizers import Adam, Optimizer
+from gpubp.ranks import Ranks
+from gpubp.recipe import Recipe
 from gpubp.results import Evaluation, Gradients
 from gpubp.run import Callback, Run
-from gpubp.scaling import scale_sparse, standardizing
-from gpubp.schedules import Schedule, as_schedule
+from gpubp.scaling import standardizing
+from gpubp.schedules import Schedule
+from gpubp.sources import Rows, piece_rows, source_of
 from gpubp.state import State
 from gpubp.stopping import EarlyStopping
-from gpubp.training import Progress, Recipe
+from gpubp.training import Progress
 from gpubp_kernels.array_engine import trace_rows
 from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace
-from gpubp_kernels.contract import Data, NonFiniteInputError
+from gpubp_kernels.contract import NonFiniteInputError
 
 _DEFAULT_OPTIMIZER = Adam()
 _DEFAULT_EPOCHS = 10
+_FEW_ROWS = 256  # `predict` takes so many at once without working out how many it could
 _FLOAT64 = np.dtype(np.float64)
+_ALONE = nullcontext()
 
 
 class Network(Model):
@@ -73,7 +79,7 @@ class Network(Model):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         epochs: int | None = None,
         batch_size: int | None = 128,
         optimizer: Optimizer | LBFGS = _DEFAULT_OPTIMIZER,
@@ -96,9 +102,11 @@ class Network(Model):
         total_rows: float | None = None,
         mean_weight: float | None = None,
         per_batch: bool = False,
+        comm: Any = None,
     ) -> History:
         """Train for `epochs` more epochs: by default 10, or as many as a resumed run planned.
 
+        X, y              arrays, which may be memory maps; or X alone, a source of (X, y[, sample_weight]) chunks
         batch_size        None is the full batch
         l2                adds l2 / (2 M) times the squared weights, M being the number of rows or their total weight
         validation        (X, y) or (X, y, sample_weight), scored after each epoch
@@ -115,86 +123,81 @@ class Network(Model):
         total_rows        M, if X is only part of the training set
         mean_weight       the whole training set's mean row weight, likewise
         per_batch         divides `l2` and `sample_weight` by each batch's own size or weight, as scikit-learn does
+        comm              an mpi4py communicator whose ranks all make this call, and share each batch among them
         """
-        if Optimizer not in type(optimizer).__mro__:  # isinstance takes five times as long, on an abstract class
-            _check_lbfgs(optimizer, dropout=dropout, clip_norm=clip_norm, schedule=schedule)
-        l2 = non_negative("l2", l2)
-        batch = inputs.MAX_ROWS if batch_size is None else whole("batch_size", batch_size)
-        if shuffle is not True or per_batch is not False:
-            shuffle, per_batch = flag("shuffle", shuffle), flag("per_batch", per_batch)
-        rates = () if type(dropout) is float and not dropout else self._dropout_rates(dropout)
-        clip = 0.0 if clip_norm is None else positive("clip_norm", clip_norm)
-        with self._lock:
-            earlier, scaling, planned = None, self._scaling, _DEFAULT_EPOCHS
-            if resume and (earlier := self._read_checkpoint(checkpoint)):
-                scaling, planned = earlier.state.scaling, earlier.epochs
-            epochs = planned if epochs is None else whole("epochs", epochs, 0)
+        with self._lock, _ALONE if comm is None else self._among(comm) as team:
+            recipe = Recipe(batch_size, shuffle, l2, per_batch, dropout, clip_norm, len(self._blueprint.activations))
+            if isinstance(optimizer, LBFGS):
+                refuse_step_settings(dropout=recipe.dropout, clip_norm=clip_norm, schedule=schedule)
+            elif Optimizer not in type(optimizer).__mro__:  # isinstance takes five times as long, on an abstract class
+                raise TypeError(f"optimizer must be one such as gpubp.Adam(lr=1e-3), not {optimizer!r}")
+            blueprint, scaling, planned = self._blueprint, self._scaling, _DEFAULT_EPOCHS
+            if earlier := checkpoints.to_resume(checkpoint, blueprint, team) if resume else None:
+                blueprint, scaling, planned = earlier.state.blueprint, earlier.state.scaling, earlier.epochs
 
-            given = self._data(X, y, scaling)
-            weight = shares = None if sample_weight is None else weighting.sample_weights(sample_weight, len(given.y))
-            if class_weight is not None:
-                weight = weighting.with_class_weights(weight, class_weight, given, self.cost, self.layers[-1])
-            if label_smoothing:
-                amount = non_negative("label_smoothing", label_smoothing, below=1)
-                given = targets.smoothed(given, amount, self.cost, self.layers[-1])
-            if weight is not None and not weight.all():  # rows of weight 0 are checked, then dropped
-                self._place(given)
-                if not len(kept := np.flatnonzero(weight)) and total_rows is not None:
-                    return History()
-                given, weight, shares = given.rows(kept), weight[kept], None if shares is None else shares[kept]
-            rows = len(given.y)
-            given, m = (given, rows) if weight is None else weighting.attach(given, weight, self._dtype)
+            source = source_of(X, y, sample_weight, blueprint, scaling, self._gpu and not team)
+            rows = Dataset(source, self._engine, team, class_weight, label_smoothing).held()
+            if not rows.census.weight and total_rows is not None:  # a part of the training set may weigh nothing
+                return History()
+            recipe.weigh(rows.with_weight().census, total_rows, mean_weight)
 
-            run = Run(self, self._place(given), epochs)
-            if validation is not None:
-                run.with_validation(self._held_out(validation, scaling))
-            if early_stopping is not None:
-                run.with_early_stopping(early_stopping)
-            if schedule is not None:
-                run.with_schedule(as_schedule(schedule))
-            if callbacks is not None:
-                run.with_callbacks(callbacks)
-            if progress:
-                run.with_progress_bar()
-            if checkpoint is not None:
-                run.with_checkpoints(checkpoints.Writer(checkpoint, checkpoint_every))
-
-            penalty = l2 / (m if total_rows is None else positive("total_rows", total_rows))
-            shares = shares if per_batch else None
-            if mean_weight is None:
-                mean_weight = m / (rows if shares is None else float(shares.sum()))
-            else:
-                mean_weight = positive("mean_weight", mean_weight)
+            leads = not team or team.rank == 0
+            run = Run(
+                self,
+                rows,
+                planned if epochs is None else whole("epochs", epochs, 0),
+                None if validation is None else self._held_out(validation, scaling, team),
+                early_stopping,
+                schedule,
+                callbacks,
+                checkpoints.Writer(checkpoint, checkpoint_every) if checkpoint is not None and leads else None,
+                progress and leads,
+            )
+            if team:
+                run.require_same(team, {"optimizer": repr(optimizer), **vars(recipe)})
             if earlier:
                 run.resume(earlier)
-            if type(optimizer) is LBFGS:
-                return run.minimise(optimizer, penalty)
-            boost, penalty = m / rows / mean_weight, l2 / mean_weight if per_batch else penalty
-            batch, key = batch if batch < rows else rows, self._blueprint.key
-            return run.descend(Recipe(optimizer, batch, shuffle, key, boost, penalty, per_batch, shares, rates, clip))  # type: ignore[arg-type]
+            return run.minimise(optimizer, recipe) if isinstance(optimizer, LBFGS) else run.descend(optimizer, recipe)
 
-    def predict(self, X: Any) -> Array:
-        """a[L], of shape (rows, n_out)."""
+    def _held_out(self, validation: Sequence[Any], scaling: HostArray | None, team: Ranks | None) -> Dataset:
+        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+            raise TypeError("validation must be (X_val, y_val) or (X_val, y_val, sample_weight)")
+        source = Rows(validation[0], self._blueprint, scaling, self._gpu and not team, "validation ")
+        return Dataset(source.answered_by(*validation[1:]), self._engine, team).with_weight().held()
+
+    def predict(self, X: Any, *, out: Any = None) -> Array:
+        """a[L], of shape (rows, n_out). `out` is an array of that shape to fill and return, such as a memory map."""
         with self._lock:
-            x, scaling = self._features(X, self._scaling, "X")
-            if not x.shape[0]:
-                return namespace(x).empty((0, self.layers[-1]), self._dtype)
-            data = Data(x, None, None, 1.0, 0.0, scaling)
+            rows = Rows(X, self._blueprint, self._scaling, self._gpu)
             try:
-                return self._engine.forward(data)[1]
+                if 0 < rows.count <= _FEW_ROWS and out is None:
+                    return self._engine.forward(rows.read())[1]
+                return self._predict_in_pieces(rows, out)
             except NonFiniteInputError:
-                inputs.refuse_non_finite(data, self._dtype)
+                rows.refuse()
 
-    def evaluate(self, X: Any, y: Any, l2: float = 0.0, sample_weight: Any = None) -> Evaluation:
-        """The cost, with the accuracy if the targets are classes and R^2 for regression."""
+    def _predict_in_pieces(self, rows: Rows, out: Any) -> Array:
+        shape, size = (rows.count, self.layers[-1]), piece_rows(rows.x, self._blueprint, self._gpu)
+        if out is None and 0 < rows.count <= size:
+            return self._engine.forward(rows.read())[1]
+        if out is None:
+            out = namespace(rows.x).empty(shape, self._dtype)
+        elif not isinstance(out, namespace(rows.x).ndarray) or out.shape != shape or out.dtype.kind != "f":
+            raise ValueError(f"out must be an array of floats of shape {shape}, on the same device as X")
+        for span in inputs.spans(range(rows.count), size):
+            out[span] = self._engine.forward(rows.read(span))[1]
+        return out
+
+    def evaluate(self, X: Any, y: Any = None, l2: float = 0.0, sample_weight: Any = None) -> Evaluation:
+        """The cost, with the accuracy if the targets are classes and R^2 for regression. X is as for `fit`."""
         l2 = non_negative("l2", l2)
         with self._lock:
-            data, m = self._weighted(self._data(X, y, self._scaling), sample_weight)
+            rows = Dataset(source_of(X, y, sample_weight, self._blueprint, self._scaling, self._gpu), self._engine)
             try:
-                result = Scorer(data, self.cost)(self._engine)
+                result = Scorer(rows.with_weight())()
             except NonFiniteInputError:
-                inputs.refuse_non_finite(data, self._dtype)
-            return Evaluation(self._penalised(result.cost, l2 / m), result.accuracy, result.r2)
+                rows.source.refuse()
+            return Evaluation(self._penalised(result.cost, l2 / rows.census.weight), result.accuracy, result.r2)
 
     def gradients(
         self,
@@ -210,26 +213,26 @@ class Network(Model):
         l2 = non_negative("l2", l2)
         with self._lock:
             X = X.toarray() if per_row and is_sparse(X) else X  # as dense as dC_x/dx will be
-            data, m = self._weighted(self._data(X, y, self._scaling), sample_weight)
-            penalty = l2 / (m if total_rows is None else positive("total_rows", total_rows))
+            source = Rows(X, self._blueprint, self._scaling, self._gpu).answered_by(y, sample_weight)
+            rows, architecture = Dataset(source, self._engine).with_weight(), self._engine.architecture
+            penalty = l2 / (rows.census.weight if total_rows is None else positive("total_rows", total_rows))
             try:
-                cost, flat = self._engine.gradient(data, 1 / total_weight(data))
+                cost, flat = rows.gradient()
             except NonFiniteInputError:
-                inputs.refuse_non_finite(data, self._dtype)
-            architecture = self._engine.architecture
+                source.refuse()
             weights, biases = architecture.split(flat)
             if penalty:
                 for dw, w in zip(weights, self.weights, strict=True):
                     dw += penalty * w
-            rows = trace_rows(architecture, self._engine.read(0), data) if per_row else ()
-            return Gradients(self._penalised(cost, penalty), weights, biases, *rows)
+            traced = trace_rows(architecture, self._engine.read(0), rows.prepared(source.read())) if per_row else ()
+            return Gradients(self._penalised(cost, penalty), weights, biases, *traced)
 
     def standardize(self, X: Any, sample_weight: Any = None) -> None:
         """Set `scaling` so that the columns of X reach the first layer at a size of about 1.
 
         Columns that are mostly zero are not centred, so sparse input stays sparse.
         """
-        x = inputs.features(X, self.layers[0], _FLOAT64, self._gpu)
+        x = inputs.matrix("X", X, self.layers[0], _FLOAT64, self._gpu)
         weight = None if sample_weight is None else weighting.sample_weights(sample_weight, x.shape[0])
         if not x.shape[0] or (weight is not None and not weight.any()):
             raise ValueError("X has no rows to take statistics from")
@@ -237,62 +240,6 @@ class Network(Model):
         for column in np.flatnonzero(~np.isfinite(scaling).all(axis=0))[:1]:
             raise ValueError(f"column {column} of X has NaN, infinity or values too large to square")
         self.scaling = scaling
-
-    # Users' arguments, checked
-
-    def _features(self, X: Any, scaling: HostArray | None, name: str) -> tuple[Array, HostArray | None]:
-        """`Data.x` and `Data.scaling`. Engines scale dense rows as they read them; sparse ones are scaled here."""
-        if scaling is not None and type(X) is not np.ndarray and is_sparse(X):
-            x = inputs.features(X, self._blueprint.layers[0], _FLOAT64, self._gpu, name)
-            return scale_sparse(x, scaling, self._dtype), None
-        return inputs.features(X, self._blueprint.layers[0], self._dtype, self._gpu, name), scaling
-
-    def _data(self, X: Any, y: Any, scaling: HostArray | None, x_name: str = "X", y_name: str = "y") -> Data:
-        (x, scaling), blueprint = self._features(X, scaling, x_name), self._blueprint
-        if not x.shape[0]:
-            raise ValueError(f"{x_name} has no rows")
-        return targets.with_targets(x, scaling, y, blueprint.cost, blueprint.layers[-1], self._dtype, self._gpu, y_name)
-
-    def _weighted(self, data: Data, sample_weight: Any) -> tuple[Data, float]:
-        """`data` with its weights, and M."""
-        if sample_weight is None:
-            return data, len(data.y)
-        return weighting.attach(data, weighting.sample_weights(sample_weight, len(data.y)), self._dtype)
-
-    def _held_out(self, validation: Sequence[Any], scaling: HostArray | None) -> Data:
-        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
-            raise TypeError("validation must be (X_val, y_val) or (X_val, y_val, sample_weight)")
-        X, y, sample_weight = (*validation, None)[:3]
-        data = self._data(X, y, scaling, "validation X", "validation y")
-        return self._place(self._weighted(data, sample_weight)[0], "validation X")
-
-    def _place(self, data: Data, name: str = "X") -> Data:
-        try:
-            return self._engine.place(data)
-        except NonFiniteInputError:
-            inputs.refuse_non_finite(data, self._dtype, name)
-
-    def _dropout_rates(self, dropout: float | Sequence[float]) -> tuple[float, ...]:
-        n_hidden = len(self._blueprint.activations)
-        if type(dropout) is not float and isinstance(dropout, Iterable):
-            rates = tuple(non_negative("dropout", rate, below=1) for rate in dropout)
-        else:
-            rates = (non_negative("dropout", dropout, below=1),) * n_hidden
-        if len(rates) != n_hidden:
-            raise ValueError(f"there are {n_hidden} hidden layers, but {len(rates)} dropout rates")
-        return rates if any(rates) else ()
-
-    def _read_checkpoint(self, path: str | os.PathLike[str] | None) -> checkpoints.Checkpoint | None:
-        if path is None:
-            raise ValueError("resume=True needs checkpoint=, the file to resume from")
-        if not os.path.exists(path):
-            return None
-        earlier = checkpoints.read(path)
-        theirs, ours = replace(earlier.state.blueprint, seed=self.seed).describe(), self._blueprint.describe()
-        for name in ours:
-            if theirs[name] != ours[name]:
-                raise ValueError(f"{path} is of another network, with {name} {theirs[name]}, not {ours[name]}")
-        return earlier
 
     def _penalised(self, cost: float, penalty: float) -> float:
         if penalty:
@@ -303,14 +250,6 @@ class Network(Model):
                 "targets to about 1, or use precision='float64'"
             )
         return cost
-
-
-def _check_lbfgs(optimizer: object, **for_steps: Any) -> None:
-    if type(optimizer) is not LBFGS:
-        raise TypeError(f"optimizer must be one such as gpubp.Adam(lr=1e-3), not {optimizer!r}")
-    for name, value in for_steps.items():
-        if np.any(value):
-            raise ValueError(f"L-BFGS finds its own steps along exact gradients, so it cannot use {name}")
 
 
 def load(

@@ -8,22 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from gpubp import lbfgs, training
+from gpubp import diagnosis, lbfgs, training
 from gpubp.checkpoints import Checkpoint, Writer
+from gpubp.dataset import Dataset
 from gpubp.errors import DivergenceError
 from gpubp.evaluation import Scorer
 from gpubp.history import History
 from gpubp.model import Model
-from gpubp.schedules import OnPlateau, Schedule
+from gpubp.optimizers import Optimizer
+from gpubp.progress_bar import ProgressBar
+from gpubp.ranks import Ranks
+from gpubp.recipe import Recipe
+from gpubp.schedules import OnPlateau, Schedule, as_schedule
 from gpubp.stopping import EarlyStopping, Patience
-from gpubp_kernels.backend import HostArray
-from gpubp_kernels.contract import Data
+from gpubp_kernels.backend import HostArray, to_host
 
 Callback = Callable[[Any, History], object]  # of the network and the history so far; True stops the run
 
 
 class Run:
-    """A plain run. Each `with_` method adds a feature and checks it; an unused one costs one test per epoch."""
+    """The constructor checks what it is given, and changes nothing. A feature not in use costs one test per epoch."""
 
     _scorer: Scorer | None = None
     _patience: Patience | None = None
@@ -31,41 +35,55 @@ class Run:
     _schedule: Schedule | None = None
     _plateau: OnPlateau | None = None
     _callbacks: tuple[Callback, ...] = ()
-    _writer: Writer | None = None
-    _show_progress = False
-    _bar: Any = None
+    _bar: ProgressBar | None = None
 
-    def __init__(self, net: Model, data: Data, epochs: int) -> None:
-        self._net, self._data, self._epochs = net, data, epochs
+    def __init__(
+        self,
+        net: Model,
+        rows: Dataset,
+        epochs: int,
+        held_out: Dataset | None,
+        early_stopping: EarlyStopping | None,
+        schedule: Schedule | Callable[[int], float] | None,
+        callbacks: Callback | Iterable[Callback] | None,
+        writer: Writer | None,
+        show_progress: bool,
+    ) -> None:
+        self._net, self._rows, self._epochs, self._writer, self._show_progress = (
+            net,
+            rows,
+            epochs,
+            writer,
+            show_progress,
+        )
         self._first_step, self.history = net._engine.steps, History()
+        if held_out is not None:
+            self._scorer = Scorer(held_out)
+        if early_stopping is not None:
+            if not isinstance(early_stopping, EarlyStopping):
+                raise TypeError(f"early_stopping must be one such as gpubp.EarlyStopping(), not {early_stopping!r}")
+            self._require(early_stopping.metric, "early stopping")
+            self._patience = Patience(early_stopping)
+        if schedule is not None:
+            self._schedule = as_schedule(schedule)
+            self._plateau = self._schedule.plateau
+            if self._plateau and self._plateau.metric != "cost":
+                self._require(self._plateau.metric, "the schedule")
+        if callbacks is not None:
+            self._callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
+            if not all(map(callable, self._callbacks)):
+                raise TypeError(f"callbacks must be functions of (network, history), not {callbacks!r}")
 
-    def with_validation(self, held_out: Data) -> None:
-        self._scorer = Scorer(held_out, self._net.cost)
-
-    def with_early_stopping(self, rule: EarlyStopping) -> None:
-        if not isinstance(rule, EarlyStopping):
-            raise TypeError(f"early_stopping must be one such as gpubp.EarlyStopping('cost', 10), not {rule!r}")
-        self._require(rule.metric, "early stopping")
-        self._patience = Patience(rule)
-
-    def with_schedule(self, schedule: Schedule) -> None:
-        self._schedule, self._plateau = schedule, schedule.plateau
-        if self._plateau and self._plateau.metric != "cost":
-            self._require(self._plateau.metric, "the schedule")
-
-    def with_callbacks(self, callbacks: Callback | Iterable[Callback]) -> None:
-        self._callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
-        if not all(map(callable, self._callbacks)):
-            raise TypeError(f"callbacks must be functions of (network, history), not {callbacks!r}")
-
-    def with_progress_bar(self) -> None:
-        self._show_progress = True
-
-    def with_checkpoints(self, writer: Writer) -> None:
-        self._writer = writer
+    def require_same(self, team: Ranks, settings: dict[str, Any]) -> None:
+        """Refuse a run that is not the same on all ranks."""
+        rule = self._patience and self._patience.rule
+        team.require_same(self._terms() | {"epochs": self._epochs, "early stopping": rule} | settings)
+        first_targets, _ = next(self._rows.source.answers())
+        if not team.all_have(to_host(first_targets)):
+            raise ValueError("every rank must pass all of X and y, but their y differ. fit gives each rank its share")
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """Give the network the checkpoint's state, and take up its run. Call this last."""
+        """Give the network the checkpoint's state, and take up its run."""
         for name, value in self._terms().items():
             if checkpoint.terms.get(name) != value:
                 raise ValueError(
@@ -78,25 +96,27 @@ class Run:
                 self._patience.observe(value)
             self._note_patience(self._patience)
 
-    def descend(self, recipe: training.Recipe) -> History:
+    def descend(self, optimizer: Optimizer, recipe: Recipe) -> History:
         """Train by mini-batches."""
-        net, history = self._net, self.history
+        net, history, began = self._net, self.history, self._rows.engine.steps
         if self._schedule:
-            steps = self._epochs * -(-self._data.x.shape[0] // recipe.batch)
+            steps = self._epochs * -(-self._rows.census.rows // recipe.batch)
             recipe.schedule, recipe.planned = self._schedule, range(self._first_step, self._first_step + steps)
         if not self._plateau:
             net._progress.plateau = None
         advance = self._open_bar() if self._show_progress else None
         try:
             while len(history.cost) < self._epochs and not history.stopped:
-                cost, rate = training.run_epoch(net._engine, net._progress, self._data, recipe, advance)
+                cost, rate = training.run_epoch(self._rows, net._progress, optimizer, recipe, advance)
                 history.lr.append(rate)
                 self._end_epoch(cost)
         finally:
             self._close()
+        if diagnosis.is_due(began, self._rows.engine.steps):
+            diagnosis.warn_if_useless(self._rows, optimizer.lr)
         return history
 
-    def minimise(self, settings: lbfgs.LBFGS, penalty: float) -> History:
+    def minimise(self, settings: lbfgs.LBFGS, recipe: Recipe) -> History:
         """Train by L-BFGS."""
         net, history = self._net, self.history
         advance = self._open_bar() if self._show_progress else None
@@ -109,7 +129,7 @@ class Run:
 
         try:
             if (left := self._epochs - len(history.cost)) > 0 and not history.stopped:
-                cause = lbfgs.minimise(net._engine, net._progress, self._data, settings, penalty, left, after_iteration)
+                cause = lbfgs.minimise(self._rows, net._progress, settings, recipe.penalty, left, after_iteration)
                 history.stopped = cause or history.stopped
                 if cause and self._writer:
                     self._save(self._writer)
@@ -130,11 +150,13 @@ class Run:
         if self._plateau:
             value = self._values(self._plateau.metric)[-1]
             net._progress.plateau = self._plateau.after_epoch(net._progress.plateau, value)
-        if self._bar is not None:
-            self._describe()
+        if self._bar:
+            self._bar.describe()
         try:
             for callback in self._callbacks:
                 self._call(callback)
+            if (team := self._rows.team) and not team.agree(not history.stopped):  # one rank's callback stops all
+                history.stopped = history.stopped or "callback"
         finally:  # a callback's failure does not lose the epoch
             writer = self._writer
             if writer and (history.stopped or len(history.cost) == self._epochs or writer.is_due(len(history.cost))):
@@ -148,7 +170,7 @@ class Run:
             self.history.stopped = self.history.stopped or "callback"
 
     def _validate(self, scorer: Scorer) -> None:
-        result = scorer(self._net._engine)
+        result = scorer()
         if not math.isfinite(result.cost):
             raise DivergenceError(
                 f"training diverged in epoch {self._net.epochs}: the validation cost is no longer finite. "
@@ -173,7 +195,7 @@ class Run:
 
     def _terms(self) -> dict[str, Any]:
         return {
-            "number of rows": self._data.x.shape[0],
+            "number of rows": self._rows.census.rows,
             "list of validation metrics": self._scorer.metrics if self._scorer else [],
             "early stopping metric": self._patience.rule.metric if self._patience else None,
         }
@@ -183,24 +205,11 @@ class Run:
         writer.write(Checkpoint(state, self._best, self.history, self._epochs, self._first_step, self._terms()))
 
     def _open_bar(self) -> Callable[[float], object]:
-        from tqdm import tqdm
-
-        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        bar = self._bar = tqdm(total=self._epochs, initial=len(self.history.cost), bar_format=layout, miniters=0)
-        self._describe()
-        return lambda share: bar.update(min(share, self._epochs - bar.n))  # the shares' rounding must not pass the end
-
-    def _describe(self) -> None:
-        history = self.history
-        metrics = self._scorer.metrics if self._scorer else []
-        shown = {"cost": history.cost} | {f"validation {metric}": self._values(metric) for metric in metrics[-1:]}
-        self._bar.n = min(len(history.cost), self._epochs)
-        self._bar.set_description_str(f"epoch {len(history.cost)}/{self._epochs}", refresh=False)
-        postfix = ", ".join(f"{name} {values[-1]:.4g}" for name, values in shown.items() if values)
-        self._bar.set_postfix_str(postfix, refresh=False)
+        self._bar = ProgressBar(self.history, self._epochs)
+        return self._bar.advance
 
     def _close(self) -> None:
         if self._best is not None:
             self._net._engine.write(0, self._best)
-        if self._bar is not None:
+        if self._bar:
             self._bar.close()

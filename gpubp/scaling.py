@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpubp.inputs import spans
 from gpubp_kernels.backend import Array, HostArray, is_sparse, to_host
 
 _CHUNK_VALUES = 1 << 16  # stays in the cache between passes
@@ -20,8 +21,8 @@ def standardizing(x: Array, weight: HostArray | None = None) -> HostArray:
     its non-zero values get a mean square of 1: dividing by its deviation would make a rare value enormous. So centring
     at most doubles a sparse matrix. A constant column has the factor 1.
     """
-    weight = np.ones(x.shape[0]) if weight is None else weight
     if is_sparse(x):
+        weight = np.ones(x.shape[0]) if weight is None else weight.astype(np.float64)
         each, values = np.repeat(weight, np.diff(x.indptr)), x.data.astype(np.float64, copy=False)
         share = np.bincount(x.indices, each * (values != 0), x.shape[1]) / weight.sum()
         mean_square = np.bincount(x.indices, each * values * values, x.shape[1]) / weight.sum()
@@ -35,22 +36,26 @@ def standardizing(x: Array, weight: HostArray | None = None) -> HostArray:
     return np.stack([np.where(share > 0.5, mean, 0), np.where(np.isfinite(size), 1 / np.where(size, size, 1), np.nan)])
 
 
-def moments(x: Array, weight: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+def moments(x: Array, weight: HostArray | None) -> tuple[HostArray, HostArray, HostArray]:
     """Each column's weighted mean, variance and share of non-zeros, in one pass of bounded memory."""
 
     def dense(rows: slice) -> Any:
         return x[rows].toarray() if is_sparse(x) else to_host(x[rows])
 
-    heaviest = int(weight.argmax())
+    pieces = spans(range(x.shape[0]), max(1, _CHUNK_VALUES // x.shape[1]))
+    if weight is None:
+        weight, heaviest = np.broadcast_to(1.0, x.shape[:1]), 0
+    else:
+        heaviest = int(weight.argmax())
     pivot = dense(slice(heaviest, heaviest + 1))[0].astype(np.float64)  # sums about a value of the data do not cancel
-    sums, size = np.zeros((3, x.shape[1])), max(1, _CHUNK_VALUES // x.shape[1])
-    for first in range(0, x.shape[0], size):
-        chunk, w = dense(slice(first, first + size)), weight[first : first + size]
-        work = chunk - pivot
+    sums = np.zeros((3, x.shape[1]))
+    for rows in pieces:
+        chunk, w = dense(rows), weight[rows].astype(np.float64)
+        work = np.subtract(chunk, pivot, dtype=np.float64)
         sums[0] += w @ work
         sums[1] += w @ np.square(work, out=work)
         sums[2] += w @ np.not_equal(chunk, 0, out=work)
-    offset, square, share = sums / weight.sum()
+    offset, square, share = sums / weight.sum(dtype=np.float64)
     return pivot + offset, np.maximum(square - offset * offset, 0), share
 
 

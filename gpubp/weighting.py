@@ -1,60 +1,100 @@
 """Row weights, from `sample_weight` and `class_weight`. They are float64 on the host until an engine needs them."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpubp import inputs, targets
 from gpubp.arguments import non_negative, whole
 from gpubp.costs import Cost
-from gpubp_kernels.backend import HostArray, to_host
+from gpubp_kernels.backend import Array, HostArray, to_host
 from gpubp_kernels.contract import Data
 
 _FLOAT64 = np.dtype(np.float64)
 
 
-def sample_weights(value: Any, rows: int) -> HostArray:
-    weight: HostArray = inputs.row_weights(value, rows, _FLOAT64)
+def sample_weights(value: Any, rows: int, name: str = "sample_weight", first: int = 0) -> HostArray:
+    """`value` as an array of any real dtype, checked a piece at a time. Its rows are numbered from `first`."""
+    weight: HostArray = inputs.as_array(name, value)
+    if weight.shape != (rows,):
+        raise ValueError(f"{name} must have one value for each of the {rows} rows, not shape {weight.shape}")
+    for span in inputs.spans(range(rows), inputs.rows_per_piece(weight)):
+        negative = inputs.finite_as(name, weight[span], _FLOAT64, first + span.start) < 0
+        if negative.any():
+            raise ValueError(f"{name} is negative in row {first + span.start + inputs.first_row(negative)}")
     return weight
 
 
-def with_class_weights(weight: HostArray | None, value: Any, data: Data, cost: Cost, n_out: int) -> HostArray:
-    """`weight` times the weight of each row's class."""
-    classes, count = targets.class_indices(data, cost), max(n_out, 2)
-    if classes is None:
+class Census(NamedTuple):
+    """What some rows come to."""
+
+    rows: int  # of weight above 0
+    weight: float  # M: the sum of the weights
+    shares: float  # the sum of those rows' sample weights alone
+    dropped: int = 0  # the rows of weight 0
+    by_class: HostArray | None = None
+
+    def weigh(self, y: Array, weight: HostArray | None, cost: Cost) -> Array:
+        """Each row's sample weight times the weight of its class, or None if there is neither."""
+        if self.by_class is None:
+            return weight
+        by_class: HostArray = self.by_class[_classes(y, cost)]
+        return by_class if weight is None else by_class * weight
+
+    def without_zeros(self, data: Data, cost: Cost) -> Data:
+        """The rows of weight above 0, among some as a source reads them."""
+        return data.rows(np.flatnonzero(self.weigh(data.y, data.weight, cost))) if self.dropped else data
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def take_census(pieces: Iterable[tuple[Array, HostArray | None]], class_weight: Any, cost: Cost, n_out: int) -> Census:
+    """Count `pieces` of targets and sample weights, by class if there are class weights."""
+    count = 1 if class_weight is None else max(n_out, 2)
+    seen, rows, totals = 0, np.zeros(count), np.zeros(count)
+    for y, weight in pieces:
+        seen += len(y)
+        if class_weight is None:
+            rows += len(y) if weight is None else np.count_nonzero(weight)
+            totals += len(y) if weight is None else weight.sum()
+        else:
+            classes = _classes(y, cost)
+            rows += np.bincount(classes, None if weight is None else weight > 0, count)
+            totals += np.bincount(classes, weight, count)
+    table = np.ones(1) if class_weight is None else _class_table(class_weight, totals, cost, n_out)
+    kept, total, shares = int(rows @ (table > 0)), float(totals @ table), float(totals @ (table > 0))
+    if not math.isfinite(total + shares):
+        raise ValueError("the sum of the weights overflows")
+    return Census(kept, total, shares, seen - kept, None if class_weight is None else table)
+
+
+def _classes(y: Array, cost: Cost) -> HostArray:
+    if (classes := targets.class_indices(y, cost)) is None:
         raise ValueError("class_weight needs targets that give each row one class; otherwise use sample_weight")
-    classes = to_host(classes)
+    return np.asarray(to_host(classes))
+
+
+def _class_table(value: Any, totals: HostArray, cost: Cost, n_out: int) -> HostArray:
+    count = len(totals)
     if isinstance(value, str):
         if value != "balanced":
             raise ValueError(f"class_weight must be 'balanced', a dict or one weight for each class, not {value!r}")
-        table = balanced(classes, weight, count)
-    elif isinstance(value, Mapping):
+        return balanced(totals)
+    if isinstance(value, Mapping):
         table, minus_one_is_a_class = np.ones(count), n_out == 1 and cost.targets == "sign"
         for label, factor in value.items():
             index = 0 if minus_one_is_a_class and label == -1 else whole("a class in class_weight", label, 0)
             if index >= count:
                 raise ValueError(f"class_weight names class {index}, but the classes run from 0 to {count - 1}")
             table[index] = non_negative(f"class_weight[{label}]", factor)
-    else:
-        table = inputs.as_array("class_weight", value)
-        if table.shape != (count,):
-            raise ValueError(f"class_weight must have a value for each of the {count} classes, not shape {table.shape}")
-        table = np.array([non_negative("a class's weight", factor) for factor in table.astype(np.float64).tolist()])
-    result: HostArray = table[classes] if weight is None else table[classes] * weight
-    return result
+        return table
+    given = inputs.as_array("class_weight", value)
+    if given.shape != (count,):
+        raise ValueError(f"class_weight must have a value for each of the {count} classes, not shape {given.shape}")
+    return np.array([non_negative("a class's weight", factor) for factor in given.astype(np.float64).tolist()])
 
 
-def balanced(classes: HostArray, weight: HostArray | None, count: int) -> HostArray:
-    """A weight for each of `count` classes that gives those present the same total, and leaves the sum as it is."""
-    totals = np.bincount(classes, weight, count)
+def balanced(totals: HostArray) -> HostArray:
+    """Class weights that make these `totals` equal, apart from any that are 0, and leave their sum as it is."""
     return np.asarray(totals.sum() / max(int(np.count_nonzero(totals)), 1) / np.where(totals > 0, totals, 1))
-
-
-def attach(data: Data, weight: HostArray, dtype: np.dtype[Any]) -> tuple[Data, float]:
-    """`data` with weights of mean 1, which no dtype overflows, and M, the sum of the weights as given."""
-    with np.errstate(over="ignore"):
-        total = float(weight.sum())
-    if not 0 < total < np.inf:
-        raise ValueError("the weight is zero in every row" if total == 0 else "the sum of the weights overflows")
-    return data._replace(weight=(weight / total * len(weight)).astype(dtype, copy=False)), total

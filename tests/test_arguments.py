@@ -221,6 +221,7 @@ def test_every_form_of_input_gives_the_same_result(network, form):
     assert_close(net.predict(x), twin.predict(X), 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::gpubp.TrainingWarning")
 def test_inputs_are_not_written_to():
     x, y, weight = scipy.sparse.csr_array(([1.0, 2, 3], [3, 0, 3], [0, 3, 3]), (2, 4)), np.eye(3)[:2], np.ones(2) * 3
     small(precision="float64", cost="quadratic").fit(x, y, sample_weight=weight, validation=(x, y, weight))
@@ -276,7 +277,7 @@ def test_accuracy(cost, z, y, right):
 
 
 def test_r2_is_scikit_learn_s_also_in_chunks(monkeypatch):
-    monkeypatch.setattr("gpubp.evaluation._CHUNK_OUTPUTS", 20)
+    monkeypatch.setattr("gpubp.inputs.PIECE_BYTES", 160)
     y = np.c_[X[:, :2] + Y[:, None] / 4, np.full(12, 0.1), X[:, 3]]
     result = passing_on(4, "huber").evaluate(X, y, sample_weight=Y + 1)
     assert (result.accuracy, result.r2) == (None, pytest.approx(r2_score(y.astype("f"), X, sample_weight=Y + 1)))

@@ -9,6 +9,7 @@ import scipy.sparse
 from support import assert_close, assert_same_bits, make_data, with_random_biases
 
 import gpubp
+from gpubp.sources import Rows
 from gpubp_kernels.counters import row_order
 
 
@@ -291,7 +292,7 @@ def test_scaling_gives_sparse_input_the_dense_result(network):
     sparse, (net, twin) = scipy.sparse.csr_array(x), (with_random_biases(network([6, 8, 3])) for _ in range(2))
     net.standardize(sparse)
     twin.scaling = net.scaling
-    assert net._features(sparse, net.scaling, "X")[0][:, 3:].nnz == sparse[:, 3:].nnz
+    assert Rows(sparse, net._blueprint, net.scaling, False).x[:, 3:].nnz == sparse[:, 3:].nnz
     found, expected = net.fit(sparse, Y, 2, 16, validation=(sparse, Y)), twin.fit(x, Y, 2, 16, validation=(x, Y))
     assert found.cost + found.validation_cost == pytest.approx(expected.cost + expected.validation_cost, rel=1e-5)
     assert_close(net.predict(sparse), net.predict(x), 1e-5)

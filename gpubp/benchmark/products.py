@@ -10,7 +10,7 @@ from gpubp.benchmark.timing import BRIEF, Run, Timing, race
 from gpubp.benchmark.workload import Workload
 from gpubp.network import Network
 from gpubp_kernels.backend import HostArray
-from gpubp_kernels.contract import Product, Steps
+from gpubp_kernels.contract import Data, Product, Steps
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _run(net: Network, workload: Workload, rows: tuple[HostArray, HostArray], pr
     rule = workload.optimizer.rule
     coefficients = rule.table(np.array([1]), np.array(0.0))  # at a rate of 0, however often it is repeated
     steps = Steps(rule, coefficients, np.array([[1 / workload.batch, 0.0]]), 0, workload.batch, key=0, epoch=None)
-    return net._engine.kernel(product, layer - 1, net._place(net._data(*rows, None)), steps)
+    return net._engine.kernel(product, layer - 1, net._engine.place(Data(*rows)), steps)
 
 
 def _compare(workload: Workload, entrant: Entrant) -> list[KernelResult]:

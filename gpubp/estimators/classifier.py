@@ -129,7 +129,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if self.class_weight is None:
             return Rows(X, indices, weight, None)
         if self.class_weight == "balanced":
-            return Rows(X, indices, weight, weighting.balanced(indices, weight, max(count, 2)))
+            return Rows(X, indices, weight, weighting.balanced(np.bincount(indices, weight, max(count, 2))))
         table = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
         return Rows(X, indices, weight, np.resize(table, max(count, 2)))
 

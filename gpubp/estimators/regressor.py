@@ -94,7 +94,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         self._needs_float64 = False
         if self.standardize:
             with np.errstate(all="ignore"):
-                mean, variance, _ = scaling.moments(y, np.ones(len(y)) if weight is None else weight)
+                mean, variance, _ = scaling.moments(y, weight)
             if self.loss == "poisson":
                 self._targets = np.stack([np.zeros_like(mean), np.where(mean > 0, mean, 1)])
             else:

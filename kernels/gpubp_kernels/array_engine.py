@@ -11,12 +11,22 @@ import numpy as np
 
 from gpubp_kernels import counters
 from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace, on_gpu, to_host
-from gpubp_kernels.contract import CLIP_EPSILON, Architecture, Data, Engine, NonFiniteInputError, Product, Steps, Team
+from gpubp_kernels.contract import (
+    CLIP_EPSILON,
+    Architecture,
+    Data,
+    Engine,
+    NonFiniteInputError,
+    Product,
+    Steps,
+    Team,
+    share,
+)
 from gpubp_kernels.formulas import BOOST, G, W, Y, Z
 from gpubp_kernels.symbolic.expr import Expr
 from gpubp_kernels.symbolic.interpret import on_arrays
 
-CHUNK_VALUES = 1 << 24  # activations held at once; more rows than that are taken in chunks
+CHUNK_VALUES = 1 << 22  # activations held at once; more rows than that are taken in chunks
 
 
 class Trace(NamedTuple):
@@ -59,14 +69,15 @@ class ArrayEngine(Engine):
         return Trace(cost[:, 0], [*a, output], deltas)
 
     @np.errstate(all="ignore")  # an overflow shows in the result
-    def _gradient(self, data: Data, scale: float, steps: Steps | None = None) -> tuple[float, Array]:
+    def _gradient(self, data: Data, scale: float, steps: Steps | None = None, start: int = 0) -> tuple[float, Array]:
+        """`start` is the position of these rows in their batch."""
         cost, flat = 0.0, self.xp.zeros_like(self.slots[0])
         for first, chunk in self._chunks(data):
-            costs, a, deltas = self.backpropagate(chunk, steps, first)
+            costs, a, deltas = self.backpropagate(chunk, steps, start + first)
             cost += scale * self._total(costs, chunk)
-            share = scale if chunk.weight is None else scale * chunk.weight[:, None]
+            factor = scale if chunk.weight is None else scale * chunk.weight[:, None]
             for dw, db, a_in, delta in zip(*self.architecture.split(flat), a, deltas, strict=False):
-                delta = delta * share
+                delta = delta * factor
                 dw += delta.T @ a_in  # Equation 3: dC/dW[l] = sum_x delta[l] a[l-1]^T
                 db += delta.sum(axis=0)  # Equation 4: dC/db[l] = sum_x delta[l]
         return cost, flat
@@ -95,7 +106,10 @@ class ArrayEngine(Engine):
             order = counters.row_order(order, rows, steps.key, steps.epoch)
         for i, (scale, penalty) in enumerate(steps.factors.tolist()):
             batch = order[i * steps.batch : (i + 1) * steps.batch]
-            cost, g = self._gradient(data.rows(batch), scale, steps)
+            mine = share(len(batch), steps.team)
+            cost, g = self._gradient(data.rows(batch[mine.start : mine.stop]), scale, steps, mine.start)
+            if steps.team:
+                cost, g = self._sum_over(steps.team, cost, g)
             if penalty:
                 for dw, w in zip(self.architecture.split(g)[0], self.architecture.split(self.slots[0])[0], strict=True):
                     dw += penalty * w
@@ -106,6 +120,12 @@ class ArrayEngine(Engine):
                 return math.nan
             total += len(batch) * cost
         return total
+
+    def _sum_over(self, team: Team, cost: float, g: Array) -> tuple[float, Array]:
+        sums = np.array([cost]), to_host(g)
+        for wait in [team.start_sum(values) for values in sums]:
+            wait()
+        return float(sums[0][0]), self.xp.asarray(sums[1])
 
     def _update(self, g: Array, steps: Steps, i: int) -> bool:
         rule = steps.rule
@@ -148,8 +168,8 @@ class ArrayEngine(Engine):
         self.slots[1:] = [self.xp.zeros_like(self.slots[0]) for _ in range(count)]
 
     def place(self, data: Data, team: Team | None = None) -> Data:
-        data = data if is_sparse(data.x) else self._move(data)
-        for _, chunk in self._chunks(data):
+        data, mine = data if team or is_sparse(data.x) else self._move(data), share(data.x.shape[0], team)
+        for _, chunk in self._chunks(data.rows(slice(mine.start, mine.stop)) if team else data):
             self._inputs(chunk)
         return data
 

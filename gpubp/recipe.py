@@ -1,0 +1,78 @@
+"""What stays the same for all steps of one call to `fit`: the batches, and the objective that each descends."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from gpubp.arguments import flag, non_negative, positive, whole
+from gpubp.inputs import MAX_ROWS
+from gpubp.schedules import Schedule
+from gpubp.weighting import Census
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.counters import row_order
+
+
+class Recipe:
+    """A step descends `boost / size * sum(weight * C_x) + penalty / 2 * sum(W^2)`, where `size` is its number of rows.
+
+    With `per_batch` the penalty is divided by `size` too, and `size` is the sum of its rows' sample weights.
+    """
+
+    schedule: Schedule | None = None
+    planned = range(0)  # the lifetime steps of the whole run, for the schedule
+
+    def __init__(
+        self,
+        batch_size: int | None,
+        shuffle: bool,
+        l2: float,
+        per_batch: bool,
+        dropout: float | Sequence[float],
+        clip_norm: float | None,
+        n_hidden: int,
+    ) -> None:
+        self.batch = MAX_ROWS if batch_size is None else whole("batch_size", batch_size)
+        self.shuffle, self.per_batch = flag("shuffle", shuffle), flag("per_batch", per_batch)
+        self.l2 = non_negative("l2", l2)
+        self.dropout = () if type(dropout) is float and not dropout else _dropout_rates(dropout, n_hidden)
+        self.clip = 0.0 if clip_norm is None else positive("clip_norm", clip_norm)
+
+    def weigh(self, census: Census, total_rows: float | None, mean_weight: float | None) -> None:
+        """Fit the batch and the objective to the rows. The two arguments describe a set of which these are a part."""
+        if mean_weight is None:
+            mean_weight = census.weight / (census.shares if self.per_batch else census.rows)
+        else:
+            mean_weight = positive("mean_weight", mean_weight)
+        self.batch, self.boost = min(self.batch, census.rows), census.weight / census.rows / mean_weight
+        self.penalty = self.l2 / (census.weight if total_rows is None else positive("total_rows", total_rows))
+        self.step_penalty = self.l2 / mean_weight if self.per_batch else self.penalty
+
+    def factors(self, start: int, rows: int, shares: HostArray | None, key: int, epoch: int | None) -> HostArray:
+        """`Steps.factors` for so many `rows` from position `start` of an order. `shares` are the sample weights."""
+        if shares is None or not self.per_batch:
+            return _even_factors(rows, self.batch, self.boost, self.step_penalty, self.per_batch)
+        visited = np.arange(start, start + rows)
+        visited = visited if epoch is None else row_order(visited, len(shares), key, epoch)
+        sizes = np.add.reduceat(shares[visited], np.arange(0, rows, self.batch))
+        return _factors(sizes, self.boost, self.step_penalty, True)
+
+
+def _factors(sizes: HostArray, boost: float, penalty: float, per_batch: bool) -> HostArray:
+    return np.stack([boost / sizes, penalty / sizes if per_batch else np.full(len(sizes), penalty)], axis=1)
+
+
+@lru_cache(maxsize=8)
+def _even_factors(rows: int, batch: int, boost: float, penalty: float, per_batch: bool) -> HostArray:
+    """The data term is averaged over each step's own rows, a short last batch too."""
+    return _factors(np.minimum(batch, np.arange(rows, 0, -batch)), boost, penalty, per_batch)
+
+
+def _dropout_rates(dropout: float | Sequence[float], n_hidden: int) -> tuple[float, ...]:
+    if isinstance(dropout, Iterable):
+        rates = tuple(non_negative("dropout", rate, below=1) for rate in dropout)
+    else:
+        rates = (non_negative("dropout", dropout, below=1),) * n_hidden
+    if len(rates) != n_hidden:
+        raise ValueError(f"there are {n_hidden} hidden layers, but {len(rates)} dropout rates")
+    return rates if any(rates) else ()
