@@ -13,7 +13,8 @@ from gpubp.schedules import Cosine, Schedule, Warmup
 OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop")
 _RATE = 3e-3
 _RATES = {"sgd": 0.03, "rmsprop": 1e-3}
-_DECAY = 4  # rate times weight decay, summed over the steps: fixing this regularises small data the most
+_DECAY = 8  # rate times weight decay, summed over the steps, for a table of up to _SMALL rows
+_SMALL = 4000
 _FEWEST_STEPS = 400
 _LARGE = 20_000  # rows
 
@@ -77,6 +78,7 @@ def default_recipe(rows: int, width: int, task: str, image: bool) -> Recipe:
     steps_per_epoch = math.ceil(rows / batch)
     epochs = max(round(40 * (rows / 1000) ** -0.25), 4, math.ceil(_FEWEST_STEPS / steps_per_epoch))
     large = rows >= _LARGE
+    decay = 1 if image else _DECAY * min(1, math.sqrt(_SMALL / rows))
     return Recipe(
         hidden=(256, 128) if large or image or width > 512 else (128, 128),
         activation="relu",
@@ -84,7 +86,7 @@ def default_recipe(rows: int, width: int, task: str, image: bool) -> Recipe:
         precision="float32",
         optimizer="adamw",
         lr=_RATE,
-        weight_decay=float(f"{(1 if image else _DECAY) / (_RATE * epochs * steps_per_epoch):.2g}"),
+        weight_decay=float(f"{decay / (_RATE * epochs * steps_per_epoch):.2g}"),
         batch_size=batch,
         epochs=epochs,
         l2=0.0,

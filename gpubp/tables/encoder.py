@@ -18,7 +18,7 @@ from gpubp_kernels.backend import HostArray
 _CHUNK_VALUES = 1 << 20
 _THREADS = 2  # more would only wait for the interpreter
 _DENSE_VALUES = 1 << 27  # a larger matrix, if it is mostly one-hot, is sparse
-_MAX_RAMPS, _ROWS_PER_RAMP, _RAMP_INPUTS, _RAMP_VALUES = 16, 16, 512, 1 << 26
+_MAX_RAMPS, _ROWS_PER_RAMP, _RAMP_INPUTS, _RAMP_VALUES = 16, 32, 512, 1 << 26
 
 
 @dataclass(frozen=True)
