@@ -15,19 +15,27 @@ from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace
 from gpubp_kernels.contract import Data, Team, share
 from gpubp_kernels.counters import row_order
 
+_ORDER_ROWS = 1 << 16  # shuffled at once, as a call costs as much as thousands of rows
+
 
 def of_arrays(source: Rows, census: Census, batch: int, epoch: int | None, team: Team | None) -> Iterator[Data]:
     """The rows in the very order in which an engine would take them if they were held."""
     kept = _kept_rows(source, census) if census.dropped else None
     size = batch * max(1, _piece_rows(source) // batch)
-    starts = range(0, census.rows - batch + 1, size)
-    for start in starts:
-        rows = np.arange(start, census.rows if start == starts[-1] else start + size)
+    for block in _cut(census.rows, size * max(1, _ORDER_ROWS // size), batch):
+        order = np.arange(block.start, block.stop)
         if epoch is not None:
-            rows = row_order(rows, census.rows, source.blueprint.key, epoch)
+            order = row_order(order, census.rows, source.blueprint.key, epoch)
         if kept is not None:
-            rows = kept[rows]
-        yield source.read(rows, None if team is None else _only_mine(rows, batch, team))
+            order = kept[order]
+        for rows in (order[window] for window in _cut(len(order), size, batch)):
+            yield source.read(rows, None if team is None else _only_mine(rows, batch, team))
+
+
+def _cut(rows: int, size: int, batch: int) -> Iterator[slice]:
+    """Slices of `size` rows, the last of which also takes what would be less than a batch."""
+    starts = range(0, rows - batch + 1, size)
+    return (slice(start, rows if start == starts[-1] else start + size) for start in starts)
 
 
 def _piece_rows(source: Rows) -> int:
