@@ -13,7 +13,7 @@ from pathlib import Path
 from bench import peers, record, workloads
 from bench.parts import calls, growth, processes, training
 from bench.parts.settings import Settings
-from bench.race import Row, summary
+from bench.race import Row, is_sound, summary
 from gpubp.benchmark import machine
 
 PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 print(summary(row), flush=True)
                 rows.append({"part": part} | row | stamp)
                 results.update(rows=sorted(rows, key=lambda row: list(PARTS).index(row["part"])))
-                sound &= not (row.get("disagree") or row.get("failures"))
+                sound &= is_sound(row)
         except Exception:
             traceback.print_exc()
             sound = False

@@ -24,13 +24,15 @@ _ANSWER_TOLERANCE = 2e-3  # a float32 sum over 60,000 rows that mostly cancels, 
 class Field:
     """The contestants of one race. A peer that fails is recorded, and the others carry on."""
 
-    def __init__(self, names: Iterable[str], problem: Problem, device: str = "cpu") -> None:
+    def __init__(
+        self, names: Iterable[str], problem: Problem, device_of: Callable[[str], str] = lambda name: "cpu"
+    ) -> None:
         self.problem = problem
         self.contestants: dict[str, Contestant] = {}
         self.failures: dict[str, str] = {}
         for name in names:
             try:
-                self.contestants[name] = peers.make(name, problem, device)
+                self.contestants[name] = peers.make(name, problem, device_of(name))
             except Exception as error:
                 self.fail(name, error)
 
@@ -112,6 +114,11 @@ def standings(timings: Mapping[str, Timing]) -> Row:
     return {"times": times, "best_peer": best, "speedup": best and rivals[best] / timings["gpubp"].median}
 
 
+def timing_of(figures: Mapping[str, Any]) -> Timing:
+    """An entry of a row's "times"."""
+    return Timing(*(figures[field] for field in Timing._fields))
+
+
 def _in_chunks(function: Callable[..., Any], chunks: list[list[Any]]) -> Any:
     """Outputs are joined, and lists of means are averaged."""
     answers = (function(*chunk) for chunk in chunks)
@@ -121,12 +128,20 @@ def _in_chunks(function: Callable[..., Any], chunks: list[list[Any]]) -> Any:
     return [total / len(chunks) for total in totals]
 
 
+def is_sound(row: Row) -> bool:
+    return not (row.get("disagree") or row.get("failures"))
+
+
+def with_faults_of(other: Row, row: Row) -> Row:
+    disagree = sorted({*other["disagree"], *row["disagree"]})
+    return row | {"disagree": disagree, "failures": other["failures"] | row["failures"]}
+
+
 def final(heat: Row, newcomers: Iterable[str], race: Callable[[list[str]], Row]) -> Row:
     """Race gpubp and the best peer of `heat` again, beside contestants that are slow to compile."""
     winner = [heat["best_peer"].partition(",")[0]] if heat["best_peer"] else []
     row = race(["gpubp", *winner, *newcomers])
-    merged = {key: heat[key] | row[key] for key in ("times", "failures")}
-    return heat | row | merged | {"disagree": sorted({*heat["disagree"], *row["disagree"]})}
+    return heat | with_faults_of(heat, row) | {"times": heat["times"] | row["times"]}
 
 
 def sparing_compilation(names: list[str], race: Callable[[list[str]], Row]) -> Row:
@@ -144,7 +159,7 @@ def summary(row: Row) -> str:
     about = "{layers}, batch {batch}, {activation}, {objective}, {optimizer}, {precision}, {data}"
     lines = [f"{row['workload']}: {about.format(**row)}"]
     for name, figures in row.get("times", {}).items():
-        t = Timing(*(figures[field] for field in Timing._fields))
+        t = timing_of(figures)
         line = f"  {name:<27}{duration(t.median):>8} ±{t.spread:4.0%}  compile {t.compile:5.2f} s"
         if "gap" in figures:
             line += f"  gap {figures['gap']:7.1e}"

@@ -6,9 +6,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from bench import ROOT
 from bench.race import Row
 
-ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench" / "results"
 PACKAGES = ("jax", "torch", "scikit-learn", "onnxruntime", "cupy-cuda12x", "cupy-cuda13x")
 

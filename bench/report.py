@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench import peers, workloads
+from bench import ROOT, peers, workloads
 from bench.chart import draw
-from bench.race import Row
-from bench.record import RESULTS, ROOT, Record
+from bench.race import Row, timing_of
+from bench.record import RESULTS, Record
 from gpubp.benchmark import machine
 from gpubp.benchmark.timing import amount, duration
 
@@ -28,11 +28,8 @@ def _table(header: Line, lines: Sequence[Line]) -> str:
 
 def _time(row: Row, library: str = "gpubp") -> str:
     """A library's best time."""
-    entries = [figures for name, figures in row["times"].items() if peers.library(name) == library]
-    if not entries:
-        return ""
-    best = min(entries, key=lambda figures: figures["median"])
-    return f"{duration(best['median'])} ±{(best['high'] - best['low']) / 2 / best['median']:.0%}"
+    timings = [timing_of(figures) for name, figures in row["times"].items() if peers.library(name) == library]
+    return str(min(timings, default=""))
 
 
 def _peer(row: Row) -> str:
@@ -166,6 +163,26 @@ def _compilation(rows: list[Row]) -> str:
     return _table(["Workload", "JAX", "PyTorch, compiled"], lines)
 
 
+def gpu_table(results: Record) -> str:
+    """The record of `bench.cuda`."""
+    ceilings, names = results.contents.get("ceilings", {}), ("gpubp", *peers.ON_GPU, "gpubp array", "gpubp cpu")
+    rates = [f"{name} {rate / 1e12:.3g} {'TB' if name == 'copy' else 'TFLOP'}/s" for name, rate in ceilings.items()]
+
+    def line(row: Row) -> Line:
+        times, ceiling = (
+            {name: timing_of(figures) for name, figures in row["times"].items()},
+            ceilings.get(row["precision"]),
+        )
+        share = f"{row['flop'] / times['gpubp'].median / ceiling:.0%}" if ceiling and "gpubp" in times else ""
+        memory = " against ".join(map(amount, row.get("bytes", {}).values()))
+        outcome = _speedup(row), f"{row['target']:g}x", _met(_reached(row) and not row["unfinished"])
+        return row["workload"], row["precision"], *(times.get(name, "") for name in names), share, memory, *outcome
+
+    header = ["Workload", "Precision", *names, "Share of the matmul rate", "Memory against PyTorch", "Speed-up"]
+    table = _table([*header, "Target", "Met"], [*map(line, results.rows)])
+    return f"{results.contents['card']}, commit {results.contents['commit']}: {', '.join(rates)}\n\n{table}"
+
+
 def blocks(results: Record) -> dict[str, str]:
     rows = results.rows
 
@@ -206,7 +223,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     results = Record(options.results)
     if not results.rows:
         parser.error(f"{options.results} holds no results; run python -m bench.cpu")
-    contents = blocks(results)
+    contents, on_gpu = blocks(results), Record(options.results.with_name("cuda.json"))
+    contents |= {"cuda": gpu_table(on_gpu)} if on_gpu.rows else {}
     if options.print:
         print(fill("\n\n".join(f"<!-- bench: {name} -->\n<!-- /bench -->" for name in contents), contents))
         return 0

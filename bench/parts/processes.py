@@ -14,12 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import peers, workloads
+from bench import ROOT, peers, workloads
 from bench.parts.child import digits_workload
 from bench.parts.settings import Settings
 from bench.peers.contestant import Contestant
 from bench.race import Row, describe, standings
-from bench.record import ROOT
 from bench.workloads import Problem
 from gpubp.benchmark.timing import Effort, Timing, race, repeated, stopwatch
 from gpubp.benchmark.workload import Workload

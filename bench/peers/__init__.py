@@ -1,5 +1,6 @@
 """The contestants. Each library is imported only when one of its contestants is made."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +11,7 @@ from bench.workloads import Problem
 _CONTESTANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "gpubp": ("ours", "Gpubp", {}),
     "gpubp array": ("ours", "Gpubp", {"engine": "array"}),
+    "gpubp cpu": ("ours", "Gpubp", {"device": "cpu"}),
     "jax": ("with_jax", "Jax", {}),
     "jax transposed": ("with_jax", "Jax", {"transposed": True}),
     "jax eigen": ("with_jax", "Jax", {"eigen": True}),
@@ -24,6 +26,7 @@ _CONTESTANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 ON_CPU = ("jax", "jax transposed", "jax eigen", "torch eager", "torch compiled", "sklearn")
+ON_GPU = ("jax", "jax graph", "torch eager", "torch compiled", "torch graph", "torch compiled graph")
 PREDICTING = (*ON_CPU, "onnxruntime", "onnxruntime serial")
 
 
@@ -33,5 +36,5 @@ def library(name: str) -> str:
 
 def make(name: str, problem: Problem, device: str = "cpu") -> Contestant:
     module, kind, settings = _CONTESTANTS[name]
-    contestant: Contestant = getattr(import_module(f"bench.peers.{module}"), kind)(problem, device, **settings)
-    return contestant
+    build: Callable[..., Contestant] = getattr(import_module(f"bench.peers.{module}"), kind)
+    return build(problem, **{"device": device} | settings)

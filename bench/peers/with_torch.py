@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import gpubp
 from bench.peers.contestant import Batches, Contestant
 from bench.workloads import Problem
+from gpubp.benchmark.timing import Run, repeated
 from gpubp.costs import as_cost
 from gpubp_kernels.backend import HostArray
 
@@ -62,6 +63,30 @@ def _flushing_denormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
+def _use_precision(precision: str) -> None:
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+
+
+def _waiting(call: Callable[[], object], result: Any) -> Run:
+    def run(count: int) -> None:
+        repeated(call)(count)
+        result.view(-1)[0].item()
+
+    return run
+
+
+def matmul_run(size: int, precision: str, device: str) -> Run:
+    """A product of random square matrices."""
+    _use_precision(precision)
+    a, b, out = torch.randn(3, size, size, dtype=torch.bfloat16 if precision == "bf16" else None, device=device)
+    return _waiting(lambda: torch.matmul(a, b.T, out=out), out)
+
+
+def copy_run(n_bytes: int, device: str) -> Run:
+    source, copy = torch.randn(2, n_bytes // 4, device=device)
+    return _waiting(lambda: copy.copy_(source), copy)
+
+
 class Torch(Contestant):
     capturable = False
 
@@ -69,7 +94,7 @@ class Torch(Contestant):
         super().__init__(problem)
         self.device, self.compiled = torch.device(device), compiled
         self.bf16 = self.workload.precision == "bf16"
-        torch.set_float32_matmul_precision("high" if self.workload.precision == "tf32" else "highest")
+        _use_precision(self.workload.precision)
         self.parameters = [
             torch.tensor(array, device=self.device, requires_grad=True)
             for pair in zip(problem.weights, problem.biases, strict=True)
@@ -201,6 +226,6 @@ class TorchGraph(Torch):
         with torch.cuda.stream(stream):
             self._steps()
         torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # JAX has threads too
             self._steps()
         return graph.replay

@@ -9,8 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import threadpoolctl
-
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
@@ -33,12 +31,10 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def describe(packages: Iterable[str] = ()) -> dict[str, Any]:
-    pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
     return {
         "cpu": cpu_name(),
         "cores": cores(),
         "system": f"{platform.system()} {platform.machine()}",
-        "blas": sorted({f"{pool['internal_api']} {pool['version']} {pool.get('architecture', '')}" for pool in pools}),
         "versions": versions(["numpy", "numba", *packages]),
     }
 
@@ -46,6 +42,5 @@ def describe(packages: Iterable[str] = ()) -> dict[str, Any]:
 def summary(machine: dict[str, Any]) -> str:
     """What `describe` gave, as a sentence."""
     software = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
-    blas = f"; BLAS: {', '.join(machine['blas'])}" if machine["blas"] else ""
     gpus = "".join(f"{device} is {name}; " for device, name in machine.get("gpus", {}).items())
-    return f"{gpus}{machine['cores']} cores of {machine['cpu']}, {machine['system']}; {software}{blas}"
+    return f"{gpus}{machine['cores']} cores of {machine['cpu']}, {machine['system']}; {software}"
