@@ -8,7 +8,7 @@ import scipy.sparse
 from support import assert_close, assert_same_bits
 
 import gpubp
-from gpubp import diagnosis, inputs, windows
+from gpubp import inputs, windows
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(0, 3, (203, 6)), RNG.integers(0, 3, 203)
@@ -172,7 +172,6 @@ def test_sources_that_cannot_work(source, message):
 )
 def test_memory_does_not_grow_by_even_a_byte_a_row(mapped, monkeypatch, tmp_path, cost, dtype, order):
     monkeypatch.setattr(inputs, "PIECE_BYTES", 1 << 18)
-    monkeypatch.setattr(diagnosis, "_FIRST_STEPS", 10**9)  # its occasional sample would plan memory of its own
     net, few, many = gpubp.Network([2, 2], cost=cost, device="cpu"), 1 << 17, 1 << 20
     x = mapped(RNG.integers(0, 2, (many, 2)), dtype, order)
     y = mapped(x[:, 0]) if cost == "log_likelihood" else x
@@ -186,12 +185,12 @@ def test_memory_does_not_grow_by_even_a_byte_a_row(mapped, monkeypatch, tmp_path
             lambda: net.predict(x, out=out),
             lambda: net.gradients(x, y, sample_weight=x[:, 1]),
         ):
-            call()  # compiles, and plans the engine's own memory
+            call()  # compiles
             tracemalloc.start()
             call()
-            peak = tracemalloc.get_traced_memory()[1]
+            kept, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
-            yield peak
+            yield peak - kept  # an engine keeps its work buffers
 
     growth = np.subtract(list(peaks(x, y, out)), list(peaks(x[:few], y[:few], out[:few])))
     assert (growth < (many - few) / 2).all(), growth
