@@ -7,7 +7,7 @@ anew each time, a piece or a window of batches at a time.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +19,8 @@ from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Data, Engine, NonFiniteInputError, share
 
 
-class Window(NamedTuple):
-    """Consecutive batches of an epoch."""
-
-    data: Data  # placed
-    shares: HostArray | None  # the rows' own sample weights
-    epoch: int | None  # the order in which the engine takes the rows, as in `Steps`
+# Consecutive batches of an epoch: placed rows, their own sample weights, and their `Steps.epoch`.
+Window = tuple[Data, HostArray | None, int | None]
 
 
 class Dataset:
@@ -63,7 +59,7 @@ class Dataset:
             for piece in self.source.pieces(self.team):
                 self._place(piece, None)
         if whole is not None:
-            whole = census.without_zeros(whole, self.cost)
+            whole = census.without_zeros(whole, self.cost) if census.dropped else whole
             self._held, self._shares = self._place(self.prepared(whole), self.team), whole.weight
         return self
 
@@ -86,12 +82,12 @@ class Dataset:
     def windows(self, batch: int, epoch: int | None) -> Iterable[Window]:
         """The rows of weight above 0, shuffled for `epoch` unless that is None."""
         if self._held is not None:
-            return (Window(self._held, self._shares, epoch),)
+            return [(self._held, self._shares, epoch)]
         if isinstance(self.source, Chunks):
             read = windows.of_chunks(self.source, self.census, batch, epoch)
         else:
             read, epoch = windows.of_arrays(self.source, self.census, batch, epoch, self.team), None
-        return (Window(self._place(self.prepared(data), self.team), data.weight, epoch) for data in read)
+        return ((self._place(self.prepared(data), self.team), data.weight, epoch) for data in read)
 
     def pieces(self, size: int | None = None) -> Iterable[Data]:
         """This rank's share of the rows. Held ones come `size` at a time, or in pieces whose outputs are small."""

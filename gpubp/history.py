@@ -11,7 +11,7 @@ from gpubp.extras import require
 COLUMNS = ("cost", "validation_cost", "validation_accuracy", "validation_r2", "lr")
 
 
-@dataclass
+@dataclass(slots=True)
 class History:
     """Each list has one value per epoch, or is empty if it does not apply."""
 

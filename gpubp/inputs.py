@@ -95,10 +95,8 @@ def is_ready(x: Array) -> bool:
     return (type(x) is not np.ndarray and is_sparse(x)) or (x.dtype in INPUT_DTYPES and is_contiguous(x))
 
 
-def features(x: Array) -> Array:
-    """A `matrix` as `Data.x`, copied only if it must be. The copy keeps every digit, which scaling may need."""
-    if is_ready(x):
-        return x
+def widened(x: Array) -> Array:
+    """A copy that `is_ready`. It keeps every digit, which scaling may need."""
     narrowest = next((t for t in _BY_SIZE if np.can_cast(x.dtype, t)), np.float64)
     return contiguous(x, narrowest)
 

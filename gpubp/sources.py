@@ -63,8 +63,12 @@ class Rows:
         return self
 
     def read(self, index: slice | HostArray | None = None, x_index: HostArray | None = None) -> Data:
-        """Some of the rows, or all, in the engines' form. Their weights are still the user's own, in float64."""
-        x = inputs.features(self.x if index is None else self.x[index if x_index is None else x_index])
+        """Some of the rows, or all, in the engines' form. Their weights are still the user's own, in float64.
+
+        `x_index` takes the place of `index` for X alone.
+        """
+        x = self.x if index is None else self.x[index if x_index is None else x_index]
+        x = x if inputs.is_ready(x) else inputs.widened(x)
         if self.y is None:
             return Data(x, None, None, 1.0, 0.0, self.scaling)
         y, weight = self._answers(index)
@@ -86,7 +90,7 @@ class Rows:
 
     def whole(self, by_class: bool, dropping: bool) -> Data | None:
         """All rows, unless they lie in a memory map and their copies, with their weights, would be large."""
-        if inputs.is_mapped(self.x) or inputs.is_mapped(self.y):
+        if 8 * (self.x.size + self.y.size) > inputs.PIECE_BYTES and any(map(inputs.is_mapped, (self.x, self.y))):
             row_bytes = 16 if by_class or self.weight is not None else 0
             two = self.read(slice(2))
             for given, read in ((self.x, two.x), (self.y, two.y)):

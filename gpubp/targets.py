@@ -72,11 +72,12 @@ def converted(y: Array, cost: Cost, dtype: np.dtype[Any]) -> Array:
 
 def scale_and_shift(cost: Cost, n_out: int, smoothing: float) -> tuple[float, float]:
     """`Data.y_scale` and `y_shift`. Smoothing moves a target towards 1 / n_out among classes, or 1/2 for yes or no."""
-    if not non_negative("label_smoothing", smoothing, below=1):
+    if not smoothing:
         return (2.0, -1.0) if cost.targets == "sign" else (1.0, 0.0)
     if cost.targets not in ("distribution", "probability"):
         raise ValueError(f"label_smoothing needs a cost on probabilities, such as 'log_likelihood', not {cost!r}")
-    return 1 - float(smoothing), float(smoothing) / (n_out if cost.targets == "distribution" else 2)
+    amount = non_negative("label_smoothing", smoothing, below=1)
+    return 1 - amount, amount / (n_out if cost.targets == "distribution" else 2)
 
 
 def _all_among(y: Array, first: float, second: float) -> bool:

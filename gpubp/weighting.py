@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,8 @@ def sample_weights(value: Any, rows: int, name: str = "sample_weight", first: in
     return weight
 
 
-class Census(NamedTuple):
+@dataclass(slots=True)
+class Census:
     """What some rows come to."""
 
     rows: int  # of weight above 0
@@ -45,7 +47,7 @@ class Census(NamedTuple):
 
     def without_zeros(self, data: Data, cost: Cost) -> Data:
         """The rows of weight above 0, among some as a source reads them."""
-        return data.rows(np.flatnonzero(self.weigh(data.y, data.weight, cost))) if self.dropped else data
+        return data.rows(np.flatnonzero(self.weigh(data.y, data.weight, cost)))
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -66,7 +66,8 @@ def of_chunks(source: Chunks, census: Census, batch: int, epoch: int | None) -> 
     waiting: list[Data] = []
     rows = size = 0
     for piece in _pieces(source, epoch):
-        waiting.append(piece := census.without_zeros(piece, source.blueprint.cost))
+        piece = census.without_zeros(piece, source.blueprint.cost) if census.dropped else piece
+        waiting.append(piece)
         rows += len(piece.y)
         size += piece.x.size * piece.x.dtype.itemsize + piece.y.nbytes
         if size >= inputs.PIECE_BYTES and rows >= 2 * batch:
