@@ -1,10 +1,20 @@
 """Choosing the device, and the engine that runs on it."""
 
+from __future__ import annotations
+
+import os
 import re
+import warnings
+from functools import cache
+from typing import TYPE_CHECKING
 
 from gpubp.errors import DeviceError
 from gpubp_kernels.array_engine import ArrayEngine
 from gpubp_kernels.contract import Architecture, Engine
+from gpubp_kernels.cuda import discovery
+
+if TYPE_CHECKING:
+    from gpubp_kernels.cuda.gpu import Gpu
 
 PRECISIONS = ("float32", "float64", "tf32", "bf16")
 ENGINES = ("fused", "array")
@@ -12,16 +22,68 @@ ENGINES = ("fused", "array")
 
 def resolve(device: str) -> str:
     """ "cpu" or "cuda:N", for a device that works."""
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+    if device == "cpu":
+        return "cpu"
+    if device == "auto":
+        return _automatic()
+    if not isinstance(device, str) or not re.fullmatch(r"cuda(:[0-9]+)?", device):
         raise ValueError(f"unknown device {device!r}; choose from auto, cpu, cuda, cuda:N")
-    if device.startswith("cuda"):
-        raise DeviceError("there is no CUDA engine")
-    return "cpu"
+    return f"cuda:{gpu(device).index}"
+
+
+def gpu(device: str) -> Gpu:
+    """The GPU called "cuda" or "cuda:N". If it does not work, DeviceError gives the cause and the remedy."""
+    opened = _open(int(device.partition(":")[2] or 0))
+    if isinstance(opened, str):
+        raise DeviceError(f"cannot use {device}: {opened}")
+    return opened
 
 
 def make_engine(architecture: Architecture, device: str, engine: str, threads: int | None) -> Engine:
-    if engine == "array":
+    """The fused engines are imported here, as Numba alone takes a third of a second."""
+    if device == "cpu" and engine == "array":
         return ArrayEngine(architecture)
-    from gpubp_kernels.cpu.engine import CpuEngine  # Numba takes a third of a second to import
+    if device == "cpu":
+        from gpubp_kernels.cpu.engine import CpuEngine
 
-    return CpuEngine(architecture, threads)
+        return CpuEngine(architecture, threads)
+    from gpubp_kernels.cuda.array_engine import GpuArrayEngine
+    from gpubp_kernels.cuda.engine import CudaEngine
+
+    return (GpuArrayEngine if engine == "array" else CudaEngine)(architecture, gpu(device))
+
+
+def forget() -> None:
+    """Look at the machine afresh."""
+    for function in (driver, _open, _automatic):
+        function.cache_clear()
+
+
+driver = cache(discovery.find_driver)
+
+
+@cache
+def _open(index: int) -> Gpu | str:
+    """A working GPU, or why it is none."""
+    try:
+        return discovery.open_gpu(driver(), index)
+    except discovery.UnusableGpuError as error:
+        return str(error)
+
+
+@cache
+def _automatic() -> str:
+    found = driver()
+    if found is None or not (found.gpus or found.error):
+        return "cpu"
+    problems = []
+    for index in range(max(found.gpus, 1)):
+        if not isinstance(opened := _open(index), str):
+            return f"cuda:{index}"
+        problems.append(opened)
+    warnings.warn(f"using the CPU, although this machine has a GPU: {problems[0]}", stacklevel=2)
+    return "cpu"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=forget)

@@ -21,6 +21,7 @@ COMMANDS = {
     "predict": "write a model's prediction for each row",
     "bench": "time the CPU and each GPU, on your network or a range of sizes",
     "export": "write a model as ONNX, with its preprocessing",
+    "check": "test the CPU and each GPU, and say how to mend a CUDA set-up",
 }
 
 FAILURE, USAGE, INTERRUPTED = 1, 2, 130

@@ -33,7 +33,7 @@ def widths(text: str) -> tuple[int, ...]:
     return tuple(map(whole(), text.split(",")))
 
 
-def _device(text: str) -> str:
+def device_name(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not one of auto, cpu, cuda, cuda:N")
     return text
@@ -41,7 +41,7 @@ def _device(text: str) -> str:
 
 def add_device(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--device", type=_device, default="auto", metavar="D", help="cpu, cuda, cuda:N or auto (a working GPU if any)"
+        "--device", type=device_name, default="auto", metavar="D", help="cpu, cuda, cuda:N or auto (a working GPU if any)"
     )
 
 

@@ -1,0 +1,101 @@
+"""Testing an installation: each family of kernels on each device, against the array engine in float64."""
+
+import importlib
+import math
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubp import devices
+from gpubp.errors import DeviceError
+from gpubp.network import Network
+from gpubp.optimizers import SGD
+from gpubp_kernels.backend import HostArray
+from gpubp_kernels.cuda.engine import CudaEngine
+
+_LAYERS, _ROWS, _BATCH, _EPOCHS = (20, 70, 33, 5), 330, 150, 2  # none is a whole tile; the second epoch replays graphs
+# Some tens of roundings, each of a unit in the format's last place.
+_TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 1e-2, "bf16": 5e-2}
+_ON_CPU = {"fused": ("float32", "float64")}
+_ON_GPU = {
+    "array": ("float32",),
+    "general": ("float32", "float64"),
+    "small": ("float32", "float64"),
+    "narrow": ("bf16",),
+    "library": ("float32", "float64", "tf32", "bf16"),
+}
+
+
+class Trial(NamedTuple):
+    family: str
+    precision: str
+    error: float | None  # relative, in the worst of the costs, the outputs and each layer's change
+    fault: str | None
+
+
+class Report(NamedTuple):
+    device: str
+    description: str  # or, if it is not `usable`, the cause and the remedy
+    usable: bool
+    trials: list[Trial]
+
+    @property
+    def sound(self) -> bool:
+        return self.usable and not any(trial.fault for trial in self.trials)
+
+
+def gpu_names() -> list[str]:
+    """The GPUs that the driver shows, working or not."""
+    driver = devices.driver()
+    return [] if driver is None else [f"cuda:{index}" for index in range(max(driver.gpus, bool(driver.error)))]
+
+
+def check_cpu(description: str) -> Report:
+    return Report("cpu", description, True, list(_trials("cpu", _ON_CPU)))
+
+
+def check_gpu(device: str) -> Report:
+    try:
+        gpu = devices.gpu(device)
+    except DeviceError as error:
+        return Report(device, str(error), False, [])
+    limits = gpu.limits
+    with warnings.catch_warnings(action="ignore"):  # CuPy's own advice on NCCL
+        nccl = "with" if importlib.import_module("cupy.cuda.nccl").available else "without"
+    description = (
+        f"{gpu.name}, compute capability {limits.capability / 10}, {limits.multiprocessors} multiprocessors, "
+        f"{limits.memory / 1e9:.0f} GB; CuPy {gpu.xp.__version__}, {nccl} NCCL (for several GPUs)"
+    )
+    return Report(device, description, True, list(_trials(device, _ON_GPU)))
+
+
+def _trials(device: str, families: dict[str, tuple[str, ...]]) -> Iterator[Trial]:
+    expected = _results(Network(_LAYERS, ["tanh", "silu"], device="cpu", precision="float64", engine="array"))
+    for family, precisions in families.items():
+        for precision in precisions:
+            try:
+                engine = "array" if family == "array" else "fused"
+                net = Network(_LAYERS, ["tanh", "silu"], device=device, precision=precision, engine=engine)
+                if net.precision != precision:  # the card lacks the format
+                    continue
+                if isinstance(net._engine, CudaEngine):
+                    net._engine.forced_plan = family
+                pairs = zip(_results(net), expected, strict=True)
+                error = float(np.max([np.linalg.norm(got - wanted) / np.linalg.norm(wanted) for got, wanted in pairs]))
+            except Exception as failure:  # one broken family must not hide the others
+                yield Trial(family, precision, None, f"{type(failure).__name__}: {failure}")
+            else:
+                fault = None if error <= _TOLERANCES[precision] else "its results are wrong"
+                yield Trial(family, precision, error if math.isfinite(error) else None, fault)
+
+
+def _results(net: Network) -> list[HostArray]:
+    """Train with and without a stored gradient, and predict."""
+    x = np.random.default_rng(0).uniform(-1, 1, (_ROWS, _LAYERS[0])).astype(np.float32)
+    y, before, optimizer = x[:, : _LAYERS[-1]].argmax(axis=1), net.weights, SGD(0.1, momentum=0.5)
+    costs = net.fit(x, y, _EPOCHS, _BATCH, optimizer, l2=0.1, dropout=0.1).cost
+    costs += net.fit(x, y, 1, _BATCH, optimizer, dropout=0.1, clip_norm=0.1).cost
+    changes = [np.append(w - old, b) for w, old, b in zip(net.weights, before, net.biases, strict=True)]
+    return [np.array(costs), net.predict(x), *changes]

@@ -1,0 +1,48 @@
+"""`gpubp check`."""
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from gpubp import checkup
+from gpubp.benchmark import machine
+from gpubp.cli import FAILURE, options
+
+_LIBRARY_REMEDY = "The library plan needs cuBLASLt, which comes with gpubp[cuda12] and gpubp[cuda13]."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=options.device_name, metavar="D", help="cpu, cuda or cuda:N; default: all")
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int | None:
+    """It fails if a kernel is wrong or a GPU is unusable. Having no GPU is no failure, unless one was asked for."""
+    reports, everything = [], args.device in (None, "auto")
+    for report in _reports(["cpu", *checkup.gpu_names()] if everything else [args.device]):
+        reports.append(report)
+        if not args.json:
+            _show(report)
+    sound = all(report.sound for report in reports)
+    if args.json:
+        listed = [report._asdict() | {"trials": [trial._asdict() for trial in report.trials]} for report in reports]
+        print(json.dumps({"ok": sound, "devices": listed}))
+    else:
+        if everything and len(reports) == 1:
+            _show(checkup.check_gpu("cuda"))
+        print("Everything that was tested works." if sound else "Some checks failed.")
+    return None if sound else FAILURE
+
+
+def _reports(names: list[str]) -> Iterator[checkup.Report]:
+    for name in names:
+        yield checkup.check_cpu(machine.summary(machine.describe())) if name == "cpu" else checkup.check_gpu(name)
+
+
+def _show(report: checkup.Report) -> None:
+    print(f"{report.device}: {report.description}" if report.usable else report.description)
+    for family, precision, error, fault in report.trials:
+        distance = "" if error is None else f" (off by {error:.0e})"
+        print(f"  {family:8} {precision:8} {f'FAILED: {fault}' if fault else 'ok'}{distance}", flush=True)
+    if any(trial.family == "library" and trial.fault and trial.error is None for trial in report.trials):
+        print(f"  {_LIBRARY_REMEDY}")

@@ -1,0 +1,36 @@
+"""Sums across the GPUs of a team, by NCCL."""
+
+import importlib
+
+import numpy as np
+
+from gpubp_kernels.backend import Array
+from gpubp_kernels.contract import Team
+from gpubp_kernels.cuda.discovery import UnusableGpuError
+from gpubp_kernels.cuda.gpu import Gpu, Operation
+from gpubp_kernels.cuda.records import address
+
+
+class Collective:
+    """A communicator. Every rank makes its own at the same point, with its GPU selected."""
+
+    def __init__(self, gpu: Gpu, team: Team) -> None:
+        self.team = team
+        self._nccl = nccl = importlib.import_module("cupy.cuda.nccl")
+        if not nccl.available:
+            major = gpu.xp.cuda.runtime.runtimeGetVersion() // 1000
+            raise UnusableGpuError(f"training on several GPUs needs NCCL: pip install nvidia-nccl-cu{major}")
+        identity = team.broadcast(nccl.get_unique_id() if team.rank == 0 else b"")
+        self._communicator = nccl.NcclCommunicator(team.size, identity, team.rank)
+
+    def sum(self, values: Array) -> Operation:
+        kind = self._nccl.NCCL_FLOAT64 if values.dtype == np.float64 else self._nccl.NCCL_FLOAT32
+        return self._all_reduce(values, values.size, kind, self._nccl.NCCL_SUM)
+
+    def earliest_stop(self, status: Array) -> Operation:
+        """Give every rank the least `Status.stop`, so that a cost that is not finite on one stops them all."""
+        return self._all_reduce(status, 1, self._nccl.NCCL_INT32, self._nccl.NCCL_MIN)
+
+    def _all_reduce(self, array: Array, count: int, kind: int, operation: int) -> Operation:
+        all_reduce, start = self._communicator.allReduce, address(array)
+        return lambda stream: all_reduce(start, start, count, kind, operation, stream.ptr)

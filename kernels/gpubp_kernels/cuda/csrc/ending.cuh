@@ -1,0 +1,87 @@
+// What becomes of a finished gradient of the data term, four parameters at a time. ENDING is one of:
+//
+// STORE    write it to `state.gradient`, or add it there.
+// MEASURE  add the penalty's gradient, and sum the squares for clipping.
+// UPDATE   add the penalty's gradient, clip if a norm was measured, and apply the optimizer's rule.
+
+// The matrix that this block works on.
+DEVICE int matrix_of_block(const Matrices& matrices) {
+    int index = 0;
+    while (int(blockIdx.x) >= matrices.starts[index + 1]) ++index;
+    return index;
+}
+
+struct Old {
+    Pack<real> slots[1 + MOMENTS];
+};
+
+struct Ending {
+    const Batch& batch;
+    const State& state;
+    const Matrix& matrix;
+    real coefficients[COEFFICIENTS + 1], penalty, factor = 1;
+    int index, stop;
+    double squares = 0;
+    bool sound = true;
+
+    // Every thread of the block must construct one, and close it.
+    DEVICE Ending(const Batch& batch, const State& state, const Matrix& matrix)
+        : batch(batch), state(state), matrix(matrix) {
+        if (ENDING == STORE) return;
+        const Step& step = *batch.step;
+        UNROLL for (int i = 0; i != COEFFICIENTS; ++i) coefficients[i] = step.coefficients[i];
+        penalty = matrix.penalised ? step.penalty : 0;
+        index = step.index;
+        stop = batch.status->stop;  // other blocks may lower it meanwhile, but not below index + 1
+        if (ENDING == UPDATE && state.n_norms) {
+            double norm = 0;
+            for (int i = threadIdx.x; i < state.n_norms; i += blockDim.x) norm += state.norms[i];
+            factor = fmin(1.0, step.clip / (sqrt(block_sum(norm)) + CLIP_EPSILON));
+        }
+    }
+
+    DEVICE real* slot_at(int slot, Index at) const { return state.slots + slot * state.size + at; }
+
+    // Apart from `apply`, so that the loads can be on their way while the gradient is computed.
+    DEVICE Old fetch(Index within) const {
+        Old old = {};
+        const Index at = matrix.offset + within;
+        if (ENDING != STORE) {
+            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) old.slots[slot] = load(slot_at(slot, at));
+        } else if (state.accumulate) {
+            old.slots[0] = load(state.gradient + at);
+        }
+        return old;
+    }
+
+    DEVICE void apply(Index within, int column, Old old, Pack<real> g) {
+        const Index at = matrix.offset + within;
+        if (ENDING == STORE) {
+            g += old.slots[0];
+            store(state.gradient + at, g);
+            return;
+        }
+        if (index >= stop) return;
+        UNROLL for (int i = 0; i < 4; ++i) {
+            if (column + i >= matrix.columns) continue;
+            real values[1 + MOMENTS];
+            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) values[slot] = old.slots[slot].at[i];
+            const real whole = g.at[i] + penalty * values[0];
+            if (ENDING == MEASURE) squares += double(whole) * whole;
+            if (ENDING == UPDATE && penalty != 0) squares += double(values[0]) * values[0];
+            if (ENDING == UPDATE) sound &= run_rule(values, whole * factor, coefficients);
+            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) old.slots[slot].at[i] = values[slot];
+        }
+        if (ENDING != UPDATE) return;
+        UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) store(slot_at(slot, at), old.slots[slot]);
+        if constexpr (sizeof(operand) == 2) store(state.rounded + at, old.slots[0]);
+    }
+
+    DEVICE void close(int block) {
+        if (ENDING == MEASURE || (ENDING == UPDATE && penalty != 0)) {
+            squares = block_sum(squares);
+            if (threadIdx.x == 0) (ENDING == MEASURE ? state.norms : batch.squares)[matrix.slot + block] = squares;
+        }
+        if (ENDING == UPDATE && !(sound && is_finite(squares))) atomicMin(&batch.status->stop, index + 1);
+    }
+};

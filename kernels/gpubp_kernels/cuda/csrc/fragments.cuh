@@ -1,0 +1,50 @@
+// 16 x 16 blocks of matrices, spread over a warp as tensor cores take them.
+//
+// A block is four 8 x 8 quarters: q = 0 top left, 1 bottom left, 2 top right, 3 bottom right. Of each quarter a lane
+// holds the two values at row lane / 4, columns 2 (lane % 4) and the next. So a product's result, once rounded, is
+// already the left operand of the next product. In shared memory a block is its quarters one after the other, 128
+// bytes each: every access then covers all 32 banks once, with no padding.
+
+constexpr int BLOCK_WORDS = 128;
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int quarter_row(int q) { return q % 2 * 8 + lane_index() / 4; }
+DEVICE int quarter_column(int q) { return q / 2 * 8 + lane_index() % 4 * 2; }
+
+struct Fragment {
+    unsigned pairs[4];
+
+    DEVICE void write(unsigned* block) const {
+        UNROLL for (int q = 0; q < 4; ++q) block[32 * q + lane_index()] = pairs[q];
+    }
+
+    // FLIPPED transposes each quarter, and CROSSED exchanges quarters 1 and 2. Both together transpose the block.
+    template <bool FLIPPED, bool CROSSED>
+    static DEVICE Fragment read(const unsigned* block) {
+        const int q = lane_index() / 8;
+        Fragment fragment;
+        load_matrices<FLIPPED>(fragment.pairs, block + 32 * (CROSSED ? q % 2 * 2 + q / 2 : q) + 4 * (lane_index() % 8));
+        return fragment;
+    }
+
+    static DEVICE Fragment left(const unsigned* block) { return read<false, false>(block); }
+    static DEVICE Fragment left_transposed(const unsigned* block) { return read<true, true>(block); }
+    static DEVICE Fragment right(const unsigned* block) { return read<true, false>(block); }
+    static DEVICE Fragment right_transposed(const unsigned* block) { return read<false, true>(block); }
+};
+
+// A block of float32 sums. Values 2 q and 2 q + 1 belong to quarter q.
+struct Sums {
+    float at[8];
+
+    DEVICE void add_product(const Fragment& left, const Fragment& right) {
+        mma(at, left.pairs, right.pairs[0], right.pairs[1]);
+        mma(at + 4, left.pairs, right.pairs[2], right.pairs[3]);
+    }
+
+    DEVICE Fragment rounded() const {
+        Fragment fragment;
+        UNROLL for (int q = 0; q < 4; ++q) fragment.pairs[q] = round_pair(at[2 * q], at[2 * q + 1]);
+        return fragment;
+    }
+};

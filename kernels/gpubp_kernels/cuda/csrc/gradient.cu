@@ -1,0 +1,28 @@
+// gradient: the outer products of up to 16 matrices, each with its ending.
+//
+// Equation  dW = delta^T a_in, and db = 1^T delta. With the UPDATE ending, no gradient reaches memory.
+// Shapes    left (rows, stride), right (rows, ld), the result (matrix.rows, ld).
+// Tile      TILE x TILE parameters per block, summed over all rows of the batch; see tile.cuh.
+#include "common.cuh"
+#include "ending.cuh"
+#include "tile.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gradient(
+    const __grid_constant__ Batch batch, const __grid_constant__ State state,
+    const __grid_constant__ Matrices matrices) {
+    const int which = matrix_of_block(matrices), block = blockIdx.x - matrices.starts[which];
+    const Matrix& matrix = matrices.at[which];
+    const Corner corner(block, matrix.ld);
+    const auto wanted = [&](Piece p) { return p.within(matrix.rows - corner.row, matrix.ld - corner.column); };
+    const auto place = [&](Piece p) { return Index(corner.row + p.row) * matrix.ld + corner.column + p.column; };
+    Ending ending(batch, state, matrix);
+    Old old = PIECES == 1 && wanted(0) ? ending.fetch(place(0)) : Old{};
+    const real* products = multiply(Panel<false>{matrix.left, matrix.stride, corner.row, matrix.rows},
+                                    Panel<false>{matrix.right, matrix.ld, corner.column, matrix.ld}, batch.rows);
+    for (int p = 0; p < PIECES; ++p) {
+        if (!wanted(p)) continue;
+        if (PIECES > 1) old = ending.fetch(place(p));
+        ending.apply(place(p), corner.column + Piece(p).column, old, Piece(p).sum(products));
+    }
+    ending.close(block);
+}

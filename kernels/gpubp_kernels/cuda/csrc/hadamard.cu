@@ -1,0 +1,35 @@
+// hadamard: the Hadamard step, in place, after a library's product, together with the bias gradient.
+//
+// Equation  delta *= f'(z), and parts[blockIdx.y] = the sum of this block's rows of delta.
+//           Without `layer.kept` it only sums: the head has already finished the last layer's deltas.
+// Bound     Memory: two reads and one write.
+#include "common.cuh"
+#include "strips.cuh"
+
+extern "C" __global__ void __launch_bounds__(256) hadamard(Batch batch, Layer layer, int across, real* parts) {
+    __shared__ real of_thread[WIDE][256];
+    const Strip strip(across);
+    Values sum = {};
+    for (int first = strip.row; first < batch.rows && strip.column < layer.ld; first += AHEAD * strip.down) {
+        Values delta[AHEAD] = {}, kept[AHEAD] = {};
+        const auto place = [&](int i) { return Index(first + i * strip.down) * layer.ld + strip.column; };
+        UNROLL for (int i = 0; i < AHEAD; ++i)
+            if (first + i * strip.down < batch.rows) {
+                delta[i] = load<WIDE>(layer.delta + place(i));
+                if (layer.kept) kept[i] = load<WIDE>(layer.kept + place(i));
+            }
+        UNROLL for (int i = 0; i < AHEAD; ++i) {
+            if (layer.kept && first + i * strip.down < batch.rows) {
+                delta[i] = times_slope<Unit>(layer, strip.column, delta[i], kept[i]);
+                store(layer.delta + place(i), delta[i]);
+            }
+            sum += delta[i];
+        }
+    }
+    UNROLL for (int i = 0; i < WIDE; ++i) of_thread[i][threadIdx.x] = sum.at[i];
+    __syncthreads();  // every thread's sums are there
+    if (int(threadIdx.x) >= across || strip.column >= layer.ld) return;
+    for (int other = threadIdx.x + across; other < 256; other += across)
+        UNROLL for (int i = 0; i < WIDE; ++i) sum.at[i] += of_thread[i][other];
+    store(parts + Index(blockIdx.y) * layer.ld + strip.column, sum);
+}

@@ -1,0 +1,50 @@
+// All that plain C++ cannot say. An emulator defines EMULATED and brings its own version of each function.
+#ifndef EMULATED
+
+// Accesses as wide as T's alignment.
+template <class T> DEVICE T read_whole(const T* from) { return *from; }
+template <class T> DEVICE void write_whole(T* to, const T& value) { *to = value; }
+
+DEVICE char* dynamic_shared() {
+    extern __shared__ __align__(128) char memory[];
+    return memory;
+}
+
+// Two floats rounded to nearest-even bf16, `low` in the low half.
+DEVICE unsigned round_pair(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Four 8 x 8 matrices of 16-bit values from shared memory. Lane i names row i % 8 of matrix i / 8, and receives from
+// each matrix the two values at row i / 4, columns 2 (i % 4) and the next; if TRANSPOSED, those of the transpose.
+template <bool TRANSPOSED>
+DEVICE void load_matrices(unsigned (&r)[4], const void* row) {
+    const unsigned address = (unsigned)__cvta_generic_to_shared(row);
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+}
+
+// c (16 x 8, float32) += a (16 x 16, bf16) b (16 x 8, bf16), across a warp.
+DEVICE void mma(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+                 "{%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+#if __CUDA_ARCH__ >= 800
+// The general `maximum` in one instruction, as ReLU runs on every activation.
+DEVICE float maximum(float x, float y) {
+    float result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+    return result;
+}
+#endif
+
+#endif

@@ -1,0 +1,291 @@
+// narrow: forward, cost and backward for a whole narrow network, on tensor cores, with nothing but the inputs read
+// from memory and one partial gradient per block written.
+//
+// Shapes    Shape<l> gives the width N, its padding LD, the Unit, the layer's OFFSET in the flat parameters, and its
+//           places in shared memory, in words: W, B, A, KEPT and DELTA. Without TRAIN it stops at the head.
+// Tile      A block keeps the weights in shared memory as bf16, and takes WARPS * STACK * 16 rows at a time. Each warp
+//           carries its own STACK * 16 rows through all layers in registers. For dW the warps instead share out the
+//           matrix, as a grid DOWN warps high, and each sums its part over all the block's rows, tile after tile.
+// Bound     Shared memory: every warp reads all weights twice per tile, and a strip of each a and delta.
+#include "common.cuh"
+#include "fragments.cuh"
+#include "targets.cuh"
+
+constexpr int TILE_ROWS = WARPS * STACK * 16;
+constexpr unsigned ONES = 0x3f803f80u;
+
+template <int l> constexpr int BLOCKS = Shape<l>::LD / 16;
+
+// A warp's rows of layer l.
+template <int l, class Block>
+struct Rows {
+    Block at[STACK][BLOCKS<l>];
+};
+
+// Where a lane's pair of quarter q lies among a block's 16 units. The inputs are dealt out so that a lane's two pairs
+// are neighbours in memory; a product does not mind, as the first layer's weights are dealt out alike.
+template <int l>
+DEVICE int unit_of(int q) { return l == 0 ? lane_index() % 4 * 4 + q / 2 * 2 : quarter_column(q); }
+
+// This warp's share of the gradients of layers 1 to l.
+template <int l>
+struct Gradients : Gradients<l - 1> {
+    static constexpr int DOWN = Shape<l>::DOWN, ACROSS = WARPS / DOWN;
+    static constexpr int HIGH = (BLOCKS<l> + DOWN - 1) / DOWN, WIDE = (BLOCKS<l - 1> + ACROSS - 1) / ACROSS;
+    Sums w[HIGH][WIDE];
+    float b[HIGH][4];
+
+    // A warp whose share reaches past the matrix repeats the last block, and does not store it.
+    static DEVICE int top() { return threadIdx.x / 32 % DOWN * HIGH; }
+    static DEVICE int side() { return threadIdx.x / 32 / DOWN * WIDE; }
+
+    DEVICE void add(const unsigned* shared) {
+        if (top() >= BLOCKS<l> || side() >= BLOCKS<l - 1>) return;
+        _Pragma("unroll 4") for (int k = 0; k < WARPS * STACK; ++k) {
+            Fragment a[WIDE];
+            UNROLL for (int j = 0; j < WIDE; ++j) {
+                const int block = k * BLOCKS<l - 1> + min(side() + j, BLOCKS<l - 1> - 1);
+                a[j] = Fragment::right(shared + Shape<l - 1>::A + block * BLOCK_WORDS);
+            }
+            UNROLL for (int i = 0; i < HIGH; ++i) {
+                const int block = k * BLOCKS<l> + min(top() + i, BLOCKS<l> - 1);
+                const Fragment delta = Fragment::left_transposed(shared + Shape<l>::DELTA + block * BLOCK_WORDS);
+                UNROLL for (int j = 0; j < WIDE; ++j) w[i][j].add_product(delta, a[j]);
+                if (side() == 0) mma(b[i], delta.pairs, ONES, ONES);
+            }
+        }
+    }
+
+    DEVICE void write(float* flat) const {
+        constexpr int IN = Shape<l - 1>::LD;
+        UNROLL for (int i = 0; i < HIGH; ++i)
+            UNROLL for (int q = 0; q < 4; ++q) {
+                const int unit = 16 * (top() + i) + quarter_row(q);
+                if (unit >= Shape<l>::LD) continue;
+                UNROLL for (int j = 0; j < WIDE; ++j)
+                    if (side() + j < BLOCKS<l - 1>)
+                        store(flat + Shape<l>::OFFSET + unit * IN + 16 * (side() + j) + unit_of<l - 1>(q),
+                              Pack<float, 2>{{w[i][j].at[2 * q], w[i][j].at[2 * q + 1]}});
+                if (q < 2 && side() == 0 && lane_index() % 4 == 0)
+                    flat[Shape<l>::OFFSET + Shape<l>::LD * IN + unit] = b[i][2 * q];
+            }
+        Gradients<l - 1>::write(flat);
+    }
+};
+
+template <>
+struct Gradients<0> {
+    DEVICE void write(float*) const {}
+};
+
+// One row of z, in the registers of four lanes. Its values go by their place in `Sums`, eight to a block.
+struct QuadRow {
+    static constexpr int lanes = 4;
+    const Sums (&z)[BLOCKS<LAYERS>];
+    const Target& target;
+    int half;
+
+    static DEVICE int unit(int place) { return place / 8 * 16 + quarter_column(place % 8 / 2) + place % 2; }
+
+    template <class Visit>
+    DEVICE void each(Visit visit) const {
+        UNROLL for (int i = 0; i < 4 * BLOCKS<LAYERS>; ++i) {
+            const int place = i / 2 * 4 + 2 * half + i % 2;
+            if (Shape<LAYERS>::N % 16 == 0 || unit(place) < Shape<LAYERS>::N)
+                visit(z[place / 8].at[place % 8], target[unit(place)], place);
+        }
+    }
+};
+
+struct Warp {
+    const Batch& batch;
+    const Layers& layers;
+    unsigned* shared;
+    int first;  // this warp's first row in the current tile
+    double cost;
+    int sources[STACK][2];               // the next tile's rows in the data set
+    Pack<float> inputs[STACK][2][BLOCKS<0>];  // and their inputs, on their way from memory
+    Target targets[STACK][2];
+    Gradients<TRAIN ? LAYERS : 0> gradients;
+
+    // Rows past the batch's end repeat its last one, with a delta of 0.
+    DEVICE int position(int start, int s, int half) const { return start + 16 * s + quarter_row(half); }
+    DEVICE int row(int start, int s, int half) const { return min(position(start, s, half), batch.rows - 1); }
+
+    template <int l>
+    DEVICE unsigned* own(int buffer, int s, int j) const {
+        return shared + buffer + ((threadIdx.x / 32 * STACK + s) * BLOCKS<l> + j) * BLOCK_WORDS;
+    }
+
+    template <int l>
+    DEVICE void keep(int buffer, const Rows<l, Fragment>& rows) const {
+        UNROLL for (int s = 0; s < STACK; ++s)
+            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) rows.at[s][j].write(own<l>(buffer, s, j));
+    }
+
+    template <int l>
+    DEVICE void load_parameters() const {
+        constexpr int IN = BLOCKS<l - 1>, COUNT = BLOCKS<l> * IN, TRIPS = (COUNT + WARPS - 1) / WARPS;
+        const Layer& layer = layers.at[l - 1];
+        Pack<float, 2> w[TRIPS][4];
+        UNROLL for (int t = 0; t < TRIPS; ++t)
+            UNROLL for (int q = 0; q < 4; ++q) {
+                const int block = min(t * WARPS + int(threadIdx.x / 32), COUNT - 1);
+                w[t][q] = load<2>(layer.w + (block / IN * 16 + quarter_row(q)) * 16 * IN + block % IN * 16 + unit_of<l - 1>(q));
+            }
+        const float bias = layer.b[min(int(threadIdx.x), Shape<l>::LD - 1)];
+        if constexpr (l < LAYERS) load_parameters<l + 1>();  // all layers' loads are in flight before the first store
+        UNROLL for (int t = 0; t < TRIPS; ++t)
+            UNROLL for (int q = 0; q < 4; ++q)
+                if (const int block = t * WARPS + threadIdx.x / 32; block < COUNT)
+                    shared[Shape<l>::W + block * BLOCK_WORDS + 32 * q + lane_index()] = round_pair(w[t][q].at[0], w[t][q].at[1]);
+        if (threadIdx.x < Shape<l>::LD) reinterpret_cast<float*>(shared + Shape<l>::B)[threadIdx.x] = bias;
+    }
+
+    DEVICE void find_rows(int start) {
+        UNROLL for (int s = 0; s < STACK; ++s)
+            UNROLL for (int half = 0; half < 2; ++half)
+                sources[s][half] = DIRECT ? batch.row[row(start, s, half)].source : row(start, s, half);
+    }
+
+    // DIRECT reads float32 rows from the data set itself. Otherwise `stage` has converted them.
+    DEVICE void fetch_inputs() {
+        const float* x = static_cast<const float*>(batch.route->x);
+        UNROLL for (int s = 0; s < STACK; ++s)
+            UNROLL for (int half = 0; half < 2; ++half)
+                UNROLL for (int j = 0; j < BLOCKS<0>; ++j) {
+                    const Index source = sources[s][half];
+                    const int column = 16 * j + unit_of<0>(0);
+                    Pack<float>& to = inputs[s][half][j];
+                    if (!DIRECT) to = load(layers.at[0].a_in + source * Shape<0>::LD + column);
+                    else to = column < Shape<0>::N ? load(x + source * Shape<0>::N + column) : Pack<float>{};
+                }
+    }
+
+    DEVICE void run_tile() {
+        Rows<0, Fragment> x;
+        bool finite = true;
+        UNROLL for (int s = 0; s < STACK; ++s)
+            UNROLL for (int q = 0; q < 4; ++q) {
+                if (q < 2) targets[s][q].read(batch, row(first, s, q), Shape<LAYERS>::N);
+                UNROLL for (int j = 0; j < BLOCKS<0>; ++j) {
+                    const float* pair = inputs[s][q % 2][j].at + q / 2 * 2;
+                    finite &= is_finite(pair[0]) & is_finite(pair[1]);
+                    x.at[s][j].pairs[q] = round_pair(pair[0], pair[1]);
+                }
+            }
+        if (!finite) atomicMax(&batch.status->bad_input, 1);
+        find_rows(first + gridDim.x * TILE_ROWS);
+        forward<1>(x);
+    }
+
+    template <int l>
+    DEVICE void forward(const Rows<l - 1, Fragment>& a_in) {
+        if constexpr (TRAIN) keep<l - 1>(Shape<l - 1>::A, a_in);
+        if constexpr (!TRAIN && l == (LAYERS < 2 ? 1 : 2)) fetch_inputs();
+        Rows<l, Sums> z;
+        UNROLL for (int j = 0; j < BLOCKS<l>; ++j)
+            UNROLL for (int q = 0; q < 4; q += 2) {
+                const auto bias = load<2>(reinterpret_cast<const float*>(shared + Shape<l>::B) + 16 * j + quarter_column(q));
+                UNROLL for (int s = 0; s < STACK; ++s)
+                    UNROLL for (int i = 0; i < 4; ++i) z.at[s][j].at[2 * q + i] = bias.at[i % 2];
+            }
+        UNROLL for (int k = 0; k < BLOCKS<l - 1>; ++k)
+            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
+                const Fragment w = Fragment::right_transposed(shared + Shape<l>::W + (j * BLOCKS<l - 1> + k) * BLOCK_WORDS);
+                UNROLL for (int s = 0; s < STACK; ++s) z.at[s][j].add_product(a_in.at[s][k], w);
+            }
+        if constexpr (l == LAYERS) head(z);
+        else forward<l + 1>(activate<l>(z));
+    }
+
+    template <int l>
+    DEVICE Rows<l, Fragment> activate(const Rows<l, Sums>& z) const {
+        using Unit = typename Shape<l>::Unit;
+        Rows<l, Fragment> a;
+        UNROLL for (int s = 0; s < STACK; ++s) {
+            const Mask masks[2] = {mask_of<Unit>(batch, layers.at[l - 1], position(first, s, 0)),
+                                   mask_of<Unit>(batch, layers.at[l - 1], position(first, s, 1))};
+            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
+                Sums values, kept;
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    const int unit = 16 * j + quarter_column(i / 2) + i % 2;
+                    values.at[i] = Unit::forward(z.at[s][j].at[i], masks[i / 2 % 2], unit, kept.at[i]);
+                    if (16 * j + 16 > Shape<l>::N && unit >= Shape<l>::N) values.at[i] = 0;
+                }
+                a.at[s][j] = values.rounded();
+                if constexpr (TRAIN && !Unit::FROM_VALUE) kept.rounded().write(own<l>(Shape<l>::KEPT, s, j));
+            }
+        }
+        return a;
+    }
+
+    DEVICE void head(const Rows<LAYERS, Sums>& z) {
+        Rows<LAYERS, Fragment> delta;
+        UNROLL for (int s = 0; s < STACK; ++s) {
+            Sums by_z[BLOCKS<LAYERS>] = {};
+            UNROLL for (int half = 0; half < 2; ++half) {
+                const Target& target = targets[s][half];
+                const Index at = position(first, s, half);
+                const bool live = at < batch.rows;
+                const real row_cost = run_head(QuadRow{z.at[s], target, half}, [&](int place, real output, real slope) {
+                    by_z[place / 8].at[place % 8] = live ? slope * target.share : 0;
+                    if (!TRAIN && live) batch.route->outputs[at * Shape<LAYERS>::N + QuadRow::unit(place)] = output;
+                });
+                if (live && lane_index() % 4 == 0) cost += target.weigh(batch, row_cost);
+            }
+            UNROLL for (int j = 0; j < BLOCKS<LAYERS>; ++j) delta.at[s][j] = by_z[j].rounded();
+        }
+        if constexpr (TRAIN) backward<LAYERS>(delta);
+    }
+
+    template <int l>
+    DEVICE void backward(const Rows<l, Fragment>& delta) {
+        keep<l>(Shape<l>::DELTA, delta);
+        __syncthreads();  // every warp's deltas are there; and a[l+1] is done with, so the next ones may replace it
+        if constexpr (l == (LAYERS < 2 ? 1 : 2)) fetch_inputs();
+        static_cast<Gradients<l>&>(gradients).add(shared);
+        if constexpr (l > 1) backward<l - 1>(carry_back<l - 1>(delta));
+    }
+
+    template <int l>
+    DEVICE Rows<l, Fragment> carry_back(const Rows<l + 1, Fragment>& above) const {
+        Rows<l, Sums> product = {};
+        UNROLL for (int k = 0; k < BLOCKS<l + 1>; ++k)
+            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
+                const Fragment w = Fragment::right(shared + Shape<l + 1>::W + (k * BLOCKS<l> + j) * BLOCK_WORDS);
+                UNROLL for (int s = 0; s < STACK; ++s) product.at[s][j].add_product(above.at[s][k], w);
+            }
+        Rows<l, Fragment> delta;
+        UNROLL for (int s = 0; s < STACK; ++s)
+            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
+                const Fragment kept = Fragment::left(own<l>(Shape<l>::KEPT, s, j));
+                Sums& sums = product.at[s][j];
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    const float value = i % 2 ? high_half(kept.pairs[i / 2]) : low_half(kept.pairs[i / 2]);
+                    sums.at[i] *= Shape<l>::Unit::slope(value, layers.at[l - 1].boost);
+                    if (16 * j + 16 > Shape<l>::N && 16 * j + quarter_column(i / 2) + i % 2 >= Shape<l>::N) sums.at[i] = 0;
+                }
+                delta.at[s][j] = sums.rounded();
+            }
+        return delta;
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) narrow(
+    const __grid_constant__ Batch batch, const __grid_constant__ Layers layers, real* parts, Index stride) {
+    const int offset = threadIdx.x / 32 * STACK * 16;
+    Warp warp{batch, layers, reinterpret_cast<unsigned*>(dynamic_shared())};
+    warp.find_rows(blockIdx.x * TILE_ROWS + offset);
+    warp.load_parameters<1>();
+    warp.fetch_inputs();
+    __syncthreads();  // the parameters are there
+    for (int start = blockIdx.x * TILE_ROWS; start < batch.rows; start += gridDim.x * TILE_ROWS) {
+        warp.first = start + offset;
+        warp.run_tile();
+        if (TRAIN) __syncthreads();  // every warp is done with this tile's activations and deltas
+    }
+    warp.gradients.write(parts + blockIdx.x * stride);
+    const double cost = block_sum(warp.cost);
+    if (threadIdx.x == 0) batch.costs[blockIdx.x] = cost;
+}

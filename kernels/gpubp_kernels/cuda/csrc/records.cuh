@@ -1,0 +1,141 @@
+// What the host and the kernels share. The host reads these declarations to build its NumPy types: one field a line.
+
+struct Status {
+    int stop;       // steps from this index on change nothing
+    int bad_input;  // whether an input, scaled and narrowed, was not finite
+};
+
+// What a step reports.
+struct Total {
+    double cost;     // the sum of weight * C_x
+    double squares;  // the sum of W^2, if there is a penalty
+    Status status;
+};
+
+// A graph freezes its kernels' arguments, so all that differs between two replays is in memory: a Step for each of its
+// steps, a Row for each of their rows, and one Route.
+struct Step {
+    real coefficients[32];
+    real scale;
+    real penalty;
+    real clip;
+    real y_scale;
+    real y_shift;
+    unsigned key;
+    unsigned count;  // steps taken in the network's life, which keys the dropout masks
+    int index;       // within this call
+};
+
+struct Row {
+    int source;  // its index in the data set
+    int label;   // its class, or -1
+    real weight;
+};
+
+struct Route {
+    const void* x;  // the data set's inputs
+    const real* y;  // its targets, unless they are class indices
+    real* outputs;  // null unless they are wanted
+    Total* totals;  // one for each step of this call
+    int first;      // the first row's position in its batch, when that is taken in chunks or shared among ranks
+};
+
+// A data set on the device.
+struct Source {
+    const void* x;          // dense rows, or the values of a CSR matrix
+    const Index* starts;    // CSR only
+    const int* columns;     // CSR only
+    const double* scaling;  // centre, then factor, each padded like a row
+    const Index* labels;
+    const real* weights;
+    int item_size;  // of x: 1 is uint8, 2 float16, 4 float32 and 8 float64
+    int rows;
+    int n_in;
+};
+
+// The epoch's row order. A mask of 0 keeps the rows' own.
+struct Order {
+    unsigned key;
+    unsigned epoch;
+    unsigned mask;
+    unsigned shift;
+};
+
+// `steps` batches of `rows` rows, which begin `gap` apart in that order.
+struct Window {
+    int position;
+    int rows;
+    int steps;
+    int gap;
+};
+
+// Where a graph finds its batches.
+struct Staging {
+    operand* x;  // for each batch, `stride` apart: (capacity, ld)
+    Row* rows;   // for each batch: (capacity)
+    Step* steps;
+    Route* route;
+    Index stride;
+    int capacity;
+    int ld;
+};
+
+struct Batch {
+    const Step* step;
+    const Row* row;
+    const Route* route;
+    double* costs;    // partial sums of weight * C_x
+    double* squares;  // partial sums of W^2
+    Status* status;
+    int rows;
+};
+
+// Widths are padded with zeros to `ld`, a multiple of 16. For the last layer, `a` holds z as `real`.
+struct Layer {
+    const real* w;  // (ld, ld_in)
+    const real* b;
+    const operand* a_in;  // (rows, ld_in)
+    operand* a;           // (rows, ld)
+    operand* kept;        // what the slope comes from: `a` itself, or f'(z)
+    operand* delta;
+    int n;
+    int ld;
+    int ld_in;
+    int index;  // from 0
+    unsigned threshold;
+    real boost;
+};
+
+struct Layers {
+    Layer at[8];
+};
+
+// A weight matrix, or a bias as a matrix of one row, with where its gradient comes from:
+// the product left^T right, or the sum of `parts` arrays that lie `stride` apart at `right`.
+struct Matrix {
+    const real* left;
+    const real* right;
+    Index offset;  // in the flat parameters
+    Index stride;  // between the rows of `left`, or between parts
+    int parts;
+    int rows;
+    int columns;
+    int ld;
+    int slot;  // its first entry among the partial sums
+    int penalised;
+};
+
+struct Matrices {
+    int starts[17];  // the first block of each matrix, and then the number of blocks
+    Matrix at[16];
+};
+
+struct State {
+    real* slots;  // the parameters, then the moments, `size` apart
+    real* gradient;
+    operand* rounded;  // the parameters in bf16, if the plan keeps them
+    double* norms;     // partial sums of the squared gradient
+    Index size;
+    int n_norms;     // 0 unless the gradient is to be clipped
+    int accumulate;  // whether to add to `gradient`
+};

@@ -1,0 +1,37 @@
+// One row's targets and weight, as the generated `head` function needs them.
+
+struct Target {
+    const real* dense;
+    int label;
+    real on, off, weight, share;  // a target is y * on + off; share multiplies the row's delta
+
+    DEVICE void read(const Batch& batch, int row, int n_out) {
+        const Step& step = *batch.step;
+        dense = batch.route->y ? batch.route->y + Index(batch.row[row].source) * n_out : nullptr;
+        label = batch.row[row].label;
+        weight = batch.row[row].weight;
+        on = step.y_scale, off = step.y_shift, share = step.scale * weight;
+    }
+
+    DEVICE real operator[](int j) const { return fma(dense ? dense[j] : real(j == label), on, off); }
+
+    // The row's weighted cost. One that is not finite stops this step and all later ones.
+    DEVICE real weigh(const Batch& batch, real cost) const {
+        if (!is_finite(cost * weight)) atomicMin(&batch.status->stop, batch.step->index);
+        return cost * weight;
+    }
+};
+
+// A row of z in memory, shared among `lanes` lanes.
+struct StridedRow {
+    const real* z;
+    const real* bias;  // still to be added, if not null
+    const Target& target;
+    int n, lanes;
+
+    template <class Visit>
+    DEVICE void each(Visit visit) const {
+        _Pragma("unroll 4") for (int j = threadIdx.x & (lanes - 1); j < n; j += lanes)
+            visit(bias ? z[j] + bias[j] : z[j], target[j], j);
+    }
+};

@@ -1,0 +1,212 @@
+"""Bringing a call's rows to the `stage` kernel, from the device's memory or a piece at a time from the host's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp_kernels import counters
+from gpubp_kernels.backend import Array, HostArray, is_sparse, on_gpu, to_host
+from gpubp_kernels.contract import Data
+from gpubp_kernels.cuda.gpu import Gpu
+from gpubp_kernels.cuda.layout import round_up
+from gpubp_kernels.cuda.state import State
+
+PIECE_BYTES = 32 << 20  # host data up to this size goes over in one copy, and more in pieces of about this size
+_ALIGNMENT = 256
+
+
+class Window(NamedTuple):
+    """`steps` batches of `rows` rows, which begin `gap` apart in the epoch's order."""
+
+    position: int
+    rows: int
+    steps: int = 1
+    gap: int = 0
+
+
+class Shuffle(NamedTuple):
+    key: int
+    epoch: int
+
+
+class Brought(NamedTuple):
+    """The records that `stage` finds rows by, and the arrays that later kernels read in place."""
+
+    source: HostArray
+    order: HostArray
+    window: Window
+    x: Array
+    dense_y: Array
+
+
+def upload(gpu: Gpu, array: Array) -> Array:
+    """`array` on this GPU. `cupy.asarray` would pin a copy of the whole of a host array, and keep that memory."""
+    if array is None or (on_gpu(array) and array.device.id == gpu.index):
+        return array
+    host = to_host(array)
+    copy = gpu.xp.empty(host.shape, host.dtype)
+    copy.set(host)
+    return copy
+
+
+def resident(gpu: Gpu, data: Data) -> Data:
+    return data._replace(x=upload(gpu, data.x), y=upload(gpu, data.y), weight=upload(gpu, data.weight))
+
+
+def n_bytes(data: Data) -> int:
+    x = data.x.data.nbytes + 4 * data.x.nnz if is_sparse(data.x) else data.x.nbytes
+    return int(x + sum(array.nbytes for array in (data.y, data.weight) if array is not None))
+
+
+class Feed(ABC):
+    """One call's data."""
+
+    most_rows = 2**31 - 1  # worth bringing at once
+
+    def __init__(self, state: State, data: Data, shuffle: Shuffle | None) -> None:
+        self._state, self._data, self._shuffle = state, data, shuffle
+        self.sparse = is_sparse(data.x)
+        self._scaling = None
+        if data.scaling is not None:
+            padded = np.zeros((2, state.layout.widths[0]))
+            padded[:, : data.x.shape[1]] = data.scaling
+            self._scaling = upload(state.gpu, padded)
+
+    @property
+    def plain(self) -> bool:
+        """Whether a kernel can read the rows where they lie, 16 bytes at a time."""
+        x = self._data.x
+        aligned = x.shape[1] % 4 == 0 and not (on_gpu(x) and x.data.ptr % 16)
+        return not self.sparse and aligned and x.dtype == np.float32 and self._scaling is None
+
+    @abstractmethod
+    def bring(self, window: Window) -> Brought:
+        """Have these rows on the device for the work that is put on the current stream before the next call."""
+
+    def _brought(
+        self, window: Window, order: dict[str, int], x: Array, y: Array, weight: Array, **csr: Array
+    ) -> Brought:
+        make, (rows, n_in), dense = self._state.records.make, self._data.x.shape, y is not None and y.ndim == 2
+        source = make(
+            "Source", x=x, scaling=self._scaling, labels=None if dense else y, weights=weight,
+            item_size=x.itemsize, rows=rows, n_in=n_in, **csr,
+        )  # fmt: skip
+        return Brought(source, make("Order", **order), window, x, y if dense else None)
+
+
+def feed_for(state: State, data: Data, shuffle: Shuffle | None = None, share_only: bool = False) -> Feed:
+    small = not is_sparse(data.x) and not share_only and n_bytes(data) <= PIECE_BYTES
+    if on_gpu(data.x) or small:
+        return Resident(state, resident(state.gpu, data), shuffle)
+    return Streamed(state, data._replace(y=to_host(data.y), weight=to_host(data.weight)), shuffle)
+
+
+class Resident(Feed):
+    """Data on the device. `stage` works out the order itself."""
+
+    def __init__(self, state: State, data: Data, shuffle: Shuffle | None) -> None:
+        super().__init__(state, data, shuffle)
+        order = {}
+        if shuffle:
+            mask, shift = counters.order_domain(len(data.x))
+            order = {"key": shuffle.key % 2**32, "epoch": shuffle.epoch % 2**32, "mask": mask, "shift": shift}
+        self._whole = self._brought(Window(0, 0), order, data.x, data.y, data.weight)
+
+    def bring(self, window: Window) -> Brought:
+        return self._whole._replace(window=window)
+
+
+class _Buffer:
+    """Pinned memory and its twin on the device."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.host, self.device = np.empty(0, np.uint8), None
+        self.sent, self.free = gpu.new_event(), gpu.new_event()
+
+    def reserve(self, size: int) -> None:
+        """Wait until the host side may be written, and have `size` bytes on each side."""
+        self.sent.synchronize()
+        if size > len(self.host):
+            xp, size = self._gpu.xp, size + size // 8  # pieces of a sparse matrix vary
+            self.host = np.frombuffer(xp.cuda.alloc_pinned_memory(size), np.uint8, size)
+            self.device = xp.empty(size, np.uint8)
+            self._gpu.stream.record(self.free)  # earlier work may still use what the pool has just handed out
+
+
+class _Part(NamedTuple):
+    """An array of a piece."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: Callable[[HostArray], object]
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+    def within(self, memory: Array, start: int) -> Array:
+        return memory[start : start + self.nbytes].view(self.dtype).reshape(self.shape)
+
+
+def _rows_of(array: HostArray, index: slice | HostArray) -> _Part:
+    if isinstance(index, slice):
+        return _whole(array[index], array.dtype)
+    # With the default mode, `take` would go through a buffer of its own.
+    return _Part((len(index), *array.shape[1:]), array.dtype, lambda out: np.take(array, index, 0, out, "clip"))
+
+
+def _whole(array: HostArray, dtype: Any) -> _Part:
+    return _Part(array.shape, np.dtype(dtype), lambda out: np.copyto(out, array))
+
+
+class Streamed(Feed):
+    """Data on the host. While the GPU works on one buffer, the host fills the other, and a second stream sends it."""
+
+    def __init__(self, state: State, data: Data, shuffle: Shuffle | None) -> None:
+        super().__init__(state, data, shuffle)
+        self.most_rows = max(1, PIECE_BYTES * data.x.shape[0] // max(1, n_bytes(data)))
+        self._buffers = [_Buffer(state.gpu), _Buffer(state.gpu)]
+
+    def bring(self, window: Window) -> Brought:
+        arrays = self._send(self._parts(self._index(window)))
+        packed = Window(0, window.rows, window.steps, window.rows)
+        return self._brought(packed, {}, arrays.pop("x"), arrays.pop("y", None), arrays.pop("weight", None), **arrays)
+
+    def _index(self, window: Window) -> slice | HostArray:
+        position, rows, count, gap = window
+        if not self._shuffle and (count == 1 or gap == rows):
+            return slice(position, position + count * rows)
+        positions: HostArray = np.add.outer(position + gap * np.arange(count), np.arange(rows)).ravel()
+        return counters.row_order(positions, self._data.x.shape[0], *self._shuffle) if self._shuffle else positions
+
+    def _parts(self, index: slice | HostArray) -> dict[str, _Part]:
+        x, y, weight = self._data[:3]
+        parts = {name: _rows_of(array, index) for name, array in (("y", y), ("weight", weight)) if array is not None}
+        if not self.sparse:
+            return parts | {"x": _rows_of(x, index)}
+        x = x[index]
+        return parts | {
+            "x": _whole(x.data, x.dtype),
+            "starts": _whole(x.indptr, np.int64),
+            "columns": _whole(x.indices, np.int32),
+        }
+
+    def _send(self, parts: dict[str, _Part]) -> dict[str, Array]:
+        main, copy = self._state.gpu.stream, self._state.streams.named("copy")
+        main.record(self._buffers[0].free)  # all work on the last piece is on the stream by now
+        self._buffers.reverse()
+        buffer: Any = self._buffers[0]
+        *starts, size = accumulate((round_up(part.nbytes + 1, _ALIGNMENT) for part in parts.values()), initial=0)
+        buffer.reserve(size)
+        for part, start in zip(parts.values(), starts, strict=True):
+            part.fill(part.within(buffer.host, start))
+        copy.wait_event(buffer.free)
+        buffer.device[:size].set(buffer.host[:size], copy)
+        main.wait_event(copy.record(buffer.sent))
+        return {
+            name: part.within(buffer.device, start) for (name, part), start in zip(parts.items(), starts, strict=True)
+        }

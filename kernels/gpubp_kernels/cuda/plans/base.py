@@ -1,0 +1,220 @@
+"""What all plans share: the staged batches, the records of layers and matrices, the head, and the update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp_kernels import counters
+from gpubp_kernels.backend import Array, HostArray
+from gpubp_kernels.contract import Product
+from gpubp_kernels.cuda import choice, translate
+from gpubp_kernels.cuda.choice import Work
+from gpubp_kernels.cuda.gpu import Operation
+from gpubp_kernels.cuda.layout import ceil_div, power_of_two
+from gpubp_kernels.cuda.source import Kernel
+from gpubp_kernels.cuda.staging import Staging
+from gpubp_kernels.cuda.state import State
+from gpubp_kernels.formulas import Rule
+
+BLOCKS_PER_MULTIPROCESSOR = 8  # of 256 threads, in kernels that loop over their share
+
+
+class Ending(NamedTuple):
+    """What becomes of a gradient. See ending.cuh."""
+
+    fate: str  # "STORE", "MEASURE" or "UPDATE"
+    rule: Rule | None = None
+    accumulate: bool = False
+    clip: bool = False
+
+
+class Stored(NamedTuple):
+    """Among a plan's operations: from here on, this layer's part of `State.gradient` is whole."""
+
+    layer: int
+
+
+def unmarked(items: Iterator[Operation | Stored]) -> Iterator[Operation]:
+    return (item for item in items if not isinstance(item, Stored))
+
+
+class Batch(NamedTuple):
+    record: HostArray
+    rows: int
+    x: Array  # (rows, ld), unless the plan reads the data set itself
+
+
+class Matrix(NamedTuple):
+    """A layer's weights or its bias. The fields are those of the record."""
+
+    offset: int
+    rows: int
+    columns: int
+    ld: int
+    penalised: bool
+    slot: int = 0
+    left: Array = None
+    right: Array = None
+    stride: int = 0
+    parts: int = 1
+
+
+class Buffers(NamedTuple):
+    """One layer's arrays, each (capacity, ld) or None."""
+
+    a: Array = None
+    kept: Array = None
+    delta: Array = None
+
+
+class Plan(ABC):
+    """Layers count from 0. `operand` is the type of activations and deltas."""
+
+    keeps_rounded = False  # whether it reads `State.rounded`, and its updates write that
+
+    def __init__(self, state: State, work: Work, operand: np.dtype[Any], n_costs: int, staged: bool = True) -> None:
+        architecture, xp = state.architecture, state.gpu.xp
+        self.state, self.work, self.limits = state, work, state.gpu.limits
+        self.real, self.operand, self.widths = architecture.dtype, operand, state.layout.widths
+        self.units, self.layers = work.units(architecture), range(len(self.widths) - 1)
+        self.make, self.launch = state.records.make, state.gpu.launch
+        self.staging = Staging(state, work.capacity, operand if staged else None, many=work.backward)
+        self.buffers = [Buffers() for _ in self.layers]
+        matrices = [matrix for layer in self.layers for matrix in self._describe(layer)]
+        *slots, self._n_slots = accumulate(map(self._most_blocks, matrices), initial=0)
+        self._matrices = [matrix._replace(slot=slot) for matrix, slot in zip(matrices, slots, strict=True)]
+        self._n_costs = n_costs
+        self._partials = xp.zeros((self.staging.steps, n_costs + self._n_slots), np.float64)
+        self._norms = xp.zeros(self._n_slots, np.float64)
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Iterator[Operation]:
+        """The outputs and the cost."""
+
+    @abstractmethod
+    def backward(self, batch: Batch, ending: Ending) -> Iterator[Operation | Stored]:
+        """The cost, and every gradient with its ending. `Stored` goes from the last layer down."""
+
+    def product(self, batch: Batch, product: Product, layer: int, ending: Ending) -> Iterator[Operation]:
+        """One layer's product alone, on the buffers that `backward` has filled."""
+        raise NotImplementedError("this plan fuses all layers")
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do what is needed before a call's first batch."""
+
+    def batch(self, step: int, rows: int) -> Batch:
+        sums = {"costs": self._partials[step], "squares": self._partials[step, self._n_costs :]}
+        record = self.make("Batch", **self.staging.batch_fields(step), **sums, status=self.state.status, rows=rows)
+        return Batch(record, rows, self.staging.x(step, rows))
+
+    def tally(self, count: int) -> Operation:
+        kernel = Kernel("tally", self.real, self.real)
+        return self.launch(kernel, count, self.batch(0, 0).record, self._n_costs, self._n_slots)
+
+    def update(self, batch: Batch, rule: Rule, clip: bool) -> Iterator[Operation]:
+        """Take a step along `State.gradient`."""
+        matrices = [matrix._replace(right=self.state.gradient[matrix.offset :]) for matrix in self._matrices]
+        if clip:
+            yield from self._finish(batch, matrices, Ending("MEASURE"))
+        yield from self._finish(batch, matrices, Ending("UPDATE", rule, clip=clip))
+
+    # Layers
+
+    def _allocate(self, recycle: bool) -> None:
+        """Fill `buffers`. With `recycle`, what is dead after the next layer takes turns in two arrays."""
+        xp, capacity, backward, hidden = self.state.gpu.xp, self.work.capacity, self.work.backward, self.widths[1:-1]
+
+        def own() -> list[Array]:
+            return [xp.empty((capacity, ld), self.operand) for ld in hidden]
+
+        def in_turns() -> list[Array]:
+            pair = [xp.empty(capacity * max(hidden[turn::2], default=0), self.operand) for turn in (0, 1)]
+            return [pair[layer % 2][: capacity * ld].reshape(capacity, ld) for layer, ld in enumerate(hidden)]
+
+        last = capacity, self.widths[-1]
+        if not backward:
+            self.buffers = [*map(Buffers, in_turns() if recycle else own()), Buffers(xp.empty(last, self.real))]
+            return
+        self.buffers = [
+            Buffers(a, xp.empty(a.shape, self.operand) if unit.slope_from_value is None else a, delta)
+            for unit, a, delta in zip(self.units, own(), in_turns() if recycle else own(), strict=True)
+        ]
+        self.buffers.append(Buffers(xp.empty(last, self.real), None, xp.zeros(last, self.operand)))  # padding stays 0
+
+    def _input(self, batch: Batch, layer: int) -> Array:
+        return self.buffers[layer - 1].a if layer else batch.x
+
+    def _layer(self, batch: Batch, layer: int) -> HostArray:
+        layout, parameters = self.state.layout, self.state.slots[0]
+        rate = self.work.dropout[layer] if layer < len(self.work.dropout) else 0.0
+        return self.make(
+            "Layer", w=layout.weights(parameters, layer), b=layout.bias(parameters, layer),
+            a_in=self._input(batch, layer), **self.buffers[layer]._asdict(),
+            n=self.state.architecture.sizes[layer + 1], ld=self.widths[layer + 1], ld_in=self.widths[layer],
+            index=layer, threshold=counters.dropout_threshold(rate), boost=1 / (1 - rate),
+        )  # fmt: skip
+
+    def _all_layers(self, batch: Batch) -> HostArray:
+        return self.make("Layers", at=[self._layer(batch, layer) for layer in self.layers])
+
+    def _kernel(self, name: str, *formulas: str, **settings: Any) -> Kernel:
+        return Kernel(name, self.real, self.operand, formulas, **settings)
+
+    def _head(self, batch: Batch, bias: Array = None) -> Operation:
+        kernel = self._kernel("head", translate.head(self.state.architecture.head, self.real))
+        lanes = min(power_of_two(self.state.architecture.sizes[-1]), 32)
+        blocks = min(ceil_div(batch.rows * lanes, 256), self._n_costs)
+        return self.launch(kernel, blocks, batch.record, self._layer(batch, self.layers[-1]), bias, lanes)
+
+    # Gradients
+
+    def _describe(self, layer: int) -> tuple[Matrix, Matrix]:
+        layout, (n_in, n) = self.state.layout, self.state.architecture.sizes[layer : layer + 2]
+        weights = Matrix(layout.offsets[layer], n, n_in, self.widths[layer], penalised=True)
+        return weights, Matrix(layout.bias_offset(layer), 1, n, self.widths[layer + 1], penalised=False)
+
+    def _weights_and_bias(self, layer: int) -> list[Matrix]:
+        return self._matrices[2 * layer : 2 * layer + 2]
+
+    def _most_blocks(self, matrix: Matrix) -> int:
+        """In any launch that ends this matrix's gradient. Each block has a slot among the partial sums."""
+        return max(
+            self._finish_blocks(matrix._replace(parts=2)), choice.most_tiles(matrix.rows, matrix.ld, self.limits)
+        )
+
+    def _finish_blocks(self, matrix: Matrix) -> int:
+        per_block = 4 * (256 if matrix.parts == 1 else 32)
+        return min(
+            ceil_div(matrix.rows * matrix.ld, per_block), BLOCKS_PER_MULTIPROCESSOR * self.limits.multiprocessors
+        )
+
+    def _finish(self, batch: Batch, matrices: Sequence[Matrix], ending: Ending) -> Iterator[Operation]:
+        """End gradients that are in memory."""
+        return self._end("finish", (), self._finish_blocks, batch, matrices, ending)
+
+    def _end(
+        self,
+        name: str,
+        constants: tuple[str, ...],
+        blocks: Callable[[Matrix], int],
+        batch: Batch,
+        matrices: Sequence[Matrix],
+        ending: Ending,
+    ) -> Iterator[Operation]:
+        """Launch `gradient` or `finish`, on as many matrices at a time as it takes."""
+        state, at_once = self.state, self.state.records.length("Matrices", "at")
+        formulas = (*constants, translate.ending(ending.fate), translate.rule(ending.rule, self.real))
+        kernel = Kernel(name, self.real, self.operand if self.keeps_rounded else self.real, formulas)
+        record = self.make(
+            "State", slots=state.slots, gradient=state.gradient if ending.fate == "STORE" else None,
+            rounded=state.rounded if self.keeps_rounded else None, norms=self._norms, size=state.layout.size,
+            n_norms=self._n_slots * ending.clip, accumulate=ending.accumulate,
+        )  # fmt: skip
+        for first in range(0, len(matrices), at_once):
+            some = matrices[first : first + at_once]
+            starts = list(accumulate(map(blocks, some), initial=0))
+            listed = self.make("Matrices", starts=starts, at=[self.make("Matrix", **m._asdict()) for m in some])
+            yield self.launch(kernel, starts[-1], batch.record, record, listed)

@@ -1,0 +1,116 @@
+"""The library plan: cuBLASLt for large products, and fused kernels for all that lies between them."""
+
+from collections.abc import Iterator
+
+from gpubp_kernels import formulas
+from gpubp_kernels.backend import Array
+from gpubp_kernels.contract import Product
+from gpubp_kernels.cuda import cublaslt, translate
+from gpubp_kernels.cuda.choice import Work
+from gpubp_kernels.cuda.gpu import Operation
+from gpubp_kernels.cuda.layout import ceil_div, power_of_two
+from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Ending, Plan, Stored
+from gpubp_kernels.cuda.source import BF16
+from gpubp_kernels.cuda.state import State
+
+_IDENTITY = formulas.unit(formulas.Z)
+_STRIP_BLOCKS, _STRIP_ROWS = 4, 4  # blocks per multiprocessor, and rows that a thread loads at once
+
+
+class LibraryPlan(Plan):
+    def __init__(self, state: State, work: Work) -> None:
+        self.keeps_rounded = state.architecture.precision == "bf16"
+        self._most = BLOCKS_PER_MULTIPROCESSOR * state.gpu.limits.multiprocessors
+        super().__init__(state, work, BF16 if self.keeps_rounded else state.architecture.dtype, self._most)
+        self._allocate(recycle=True)
+        self._bias_parts = [
+            state.gpu.xp.empty((self._strips(work.capacity, layer)[0][1] * work.backward, ld), self.real)
+            for layer, ld in enumerate(self.widths[1:])
+        ]
+
+    def prepare(self) -> None:
+        state = self.state
+        if self.keeps_rounded and not state.rounded_is_current:
+            record = self.make("State", slots=state.slots, rounded=state.rounded, size=state.layout.size)
+            blocks = min(ceil_div(state.layout.size, 4 * 256), self._most)
+            self.launch(self._kernel("round_parameters"), blocks, record)(state.gpu.stream)
+            state.rounded_is_current = True
+
+    def forward(self, batch: Batch) -> Iterator[Operation]:
+        for layer in self.layers:
+            yield from self.dense(batch, layer)
+        yield self._head(batch, self.state.layout.bias(self.state.slots[0], self.layers[-1]))
+
+    def backward(self, batch: Batch, ending: Ending) -> Iterator[Operation | Stored]:
+        yield from self.forward(batch)
+        yield self._hadamard(batch, self.layers[-1])
+        for layer in reversed(self.layers):
+            yield self.outer_products(batch, layer, ending.accumulate)
+            if ending.fate == "STORE":
+                yield from self.end(batch, layer, ending)
+                yield Stored(layer)
+            if layer:
+                yield from self.delta(batch, layer - 1)
+            if ending.fate == "UPDATE":  # nothing reads these weights again, so the next products need not wait
+                update = self.end(batch, layer, ending)
+                yield from [self.state.streams.aside(update)] if layer else update
+        if ending.fate == "UPDATE" and len(self.layers) > 1:
+            yield self.state.streams.join()
+
+    def product(self, batch: Batch, product: Product, layer: int, ending: Ending) -> Iterator[Operation]:
+        if product == "delta":
+            yield from self.delta(batch, layer)
+        else:
+            yield self.outer_products(batch, layer, accumulate=False)
+            yield from self.end(batch, layer, ending)
+
+    def dense(self, batch: Batch, layer: int) -> Iterator[Operation]:
+        a_in, z = self._input(batch, layer)[: batch.rows], self.buffers[layer].a[: batch.rows]
+        yield self._product(a_in, self._weights(layer), z, transpose_right=True)
+        if layer < len(self.units):  # the head adds the last layer's bias
+            grid, across = self._strips(batch.rows, layer)
+            kernel = self._kernel("activate", translate.unit(self.units[layer], self.real))
+            yield self.launch(kernel, grid, batch.record, self._layer(batch, layer), across)
+
+    def delta(self, batch: Batch, layer: int) -> Iterator[Operation]:
+        above, own = (self.buffers[index].delta[: batch.rows] for index in (layer + 1, layer))
+        yield self._product(above, self._weights(layer + 1), own)
+        yield self._hadamard(batch, layer)
+
+    def outer_products(self, batch: Batch, layer: int, accumulate: bool) -> Operation:
+        delta, a_in = self.buffers[layer].delta[: batch.rows], self._input(batch, layer)[: batch.rows]
+        gradient = self.state.layout.weights(self.state.gradient, layer)
+        return self._product(delta, a_in, gradient, transpose_left=True, accumulate=accumulate)
+
+    def end(self, batch: Batch, layer: int, ending: Ending) -> Iterator[Operation]:
+        weights, bias = self._weights_and_bias(layer)
+        matrices = [
+            bias._replace(right=self._bias_parts[layer], parts=self._strips(batch.rows, layer)[0][1], stride=bias.ld)
+        ]
+        if ending.fate != "STORE":  # the product has stored the weights' gradient
+            matrices.append(weights._replace(right=self.state.gradient[weights.offset :]))
+        return self._finish(batch, matrices, ending)
+
+    def _hadamard(self, batch: Batch, layer: int) -> Operation:
+        grid, across = self._strips(batch.rows, layer)
+        kernel = self._kernel("hadamard", translate.unit((*self.units, _IDENTITY)[layer], self.real))
+        return self.launch(kernel, grid, batch.record, self._layer(batch, layer), across, self._bias_parts[layer])
+
+    def _weights(self, layer: int) -> Array:
+        return self.state.layout.weights(self.state.rounded if self.keeps_rounded else self.state.slots[0], layer)
+
+    def _product(self, left: Array, right: Array, result: Array, **options: bool) -> Operation:
+        state = self.state
+        return cublaslt.Product(
+            state.gpu.library, state.architecture.precision, state.library_workspace, left, right, result, **options
+        )
+
+    def _strips(self, rows: int, layer: int) -> tuple[tuple[int, int], int]:
+        """The grid and `across` of strips.cuh."""
+        packs = self.widths[layer + 1] // (8 if self.keeps_rounded else 4)
+        across = min(power_of_two(packs), 32)
+        wide = ceil_div(packs, across)
+        down = min(
+            ceil_div(rows, _STRIP_ROWS * 256 // across), ceil_div(_STRIP_BLOCKS * self.limits.multiprocessors, wide)
+        )
+        return (wide, down), across

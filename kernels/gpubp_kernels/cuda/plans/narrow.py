@@ -1,0 +1,50 @@
+"""The narrow plan: a whole network on chip in one tensor-core kernel, and a second kernel for the update."""
+
+from collections.abc import Iterator
+
+from gpubp_kernels.cuda import choice, translate
+from gpubp_kernels.cuda.choice import Work
+from gpubp_kernels.cuda.gpu import Operation
+from gpubp_kernels.cuda.layout import ceil_div
+from gpubp_kernels.cuda.plans.base import Batch, Ending, Plan, Stored
+from gpubp_kernels.cuda.source import BF16
+from gpubp_kernels.cuda.state import State
+
+_FORWARD_BLOCKS = 2  # per multiprocessor; with gradients in registers there is room for one only
+
+
+class NarrowPlan(Plan):
+    def __init__(self, state: State, work: Work) -> None:
+        architecture, limits = state.architecture, state.gpu.limits
+        tiling = choice.narrow_tiling(architecture, work, limits)
+        if tiling is None:
+            raise ValueError("this work does not suit the narrow plan")
+        self._tile_rows = tiling.rows
+        self._most = limits.multiprocessors * (1 if work.backward else _FORWARD_BLOCKS)
+        super().__init__(state, work, BF16, n_costs=self._most, staged=not work.plain_input)
+        shape = self._blocks(work.capacity), state.layout.size
+        self._parts = state.gpu.xp.empty(shape, self.real) if work.backward else None
+        self._narrow = self._kernel(
+            "narrow",
+            translate.constants(WARPS=tiling.warps, STACK=tiling.stack, TRAIN=work.backward, DIRECT=work.plain_input),
+            translate.shapes(self.units, self.real, tiling.shapes),
+            translate.head(architecture.head, self.real),
+            threads=32 * tiling.warps,
+            shared=tiling.shared,
+            options=("--prec-div=false",),  # two units in float32's last place, which bf16 will not show
+        )
+
+    def _blocks(self, rows: int) -> int:
+        return min(ceil_div(rows, self._tile_rows), self._most)
+
+    def forward(self, batch: Batch) -> Iterator[Operation]:
+        arguments = batch.record, self._all_layers(batch), self._parts, self.state.layout.size
+        yield self.launch(self._narrow, self._blocks(batch.rows), *arguments)
+
+    def backward(self, batch: Batch, ending: Ending) -> Iterator[Operation | Stored]:
+        assert self._parts is not None
+        yield from self.forward(batch)  # the kernel was compiled to go on to the gradients
+        parts, stride = self._blocks(batch.rows), self.state.layout.size
+        matrices = [matrix._replace(right=self._parts[0, matrix.offset :], parts=parts, stride=stride) for matrix in self._matrices]
+        yield from self._finish(batch, matrices, ending)
+        yield from map(Stored, reversed(self.layers))

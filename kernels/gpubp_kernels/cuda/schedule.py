@@ -1,0 +1,78 @@
+"""A plan's launches put together into programs: several steps, chunks of one step, or steps shared with other ranks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpubp_kernels.cuda.collective import Collective
+from gpubp_kernels.cuda.gpu import Operation, clear
+from gpubp_kernels.cuda.plans.base import Batch, Ending, Plan, Stored, unmarked
+from gpubp_kernels.cuda.program import Program
+from gpubp_kernels.formulas import Rule
+
+_KEPT_PROGRAMS = 24
+
+
+class Update(NamedTuple):
+    rule: Rule
+    clip: bool
+    collective: Collective | None
+
+
+class Job(NamedTuple):
+    """What to do with `steps` staged batches of `rows` rows. Without an update, a gradient is only stored."""
+
+    rows: int
+    steps: int = 1
+    accumulate: bool = False
+    update: Update | None = None
+
+
+class Schedule:
+    """A plan, with the programs that have been made of it."""
+
+    def __init__(self, name: str, plan: Plan) -> None:
+        self.name, self.plan = name, plan
+        self._programs: dict[Job, Program] = {}
+
+    def program(self, job: Job) -> Program:
+        program = self._programs.pop(job, None) or self._make(job)
+        self._programs[job] = program
+        if len(self._programs) > _KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+    def _make(self, job: Job) -> Program:
+        plan = self.plan
+        operations = [step for i in range(job.steps) for step in self._step(plan.batch(i, job.rows), job)]
+        # NCCL needs all ranks to capture a call or none, and ranks with different shares reuse different programs.
+        alone = not (job.update and job.update.collective)
+        return Program([*operations, plan.tally(job.steps)], plan.state.streams, capture=alone)
+
+    def _step(self, batch: Batch, job: Job) -> Iterator[Operation]:
+        plan, update = self.plan, job.update
+        if not plan.work.backward:
+            yield from plan.forward(batch)
+        elif update and not (job.accumulate or update.clip or update.collective):
+            yield from unmarked(plan.backward(batch, Ending("UPDATE", update.rule)))
+        else:
+            stored = plan.backward(batch, Ending("STORE", accumulate=job.accumulate)) if batch.rows else self._zeros()
+            yield from self._summed(stored, update.collective) if update and update.collective else unmarked(stored)
+            if update:
+                yield from plan.update(batch, update.rule, update.clip)
+
+    def _zeros(self) -> Iterator[Operation | Stored]:
+        """The gradient of a rank that has no rows in this batch."""
+        yield clear(self.plan.state.gradient)
+        yield from map(Stored, reversed(self.plan.layers))
+
+    def _summed(self, items: Iterator[Operation | Stored], collective: Collective) -> Iterator[Operation]:
+        """Sum each layer's gradient over the ranks as soon as it is stored, beside the rest of the backward pass."""
+        state = self.plan.state
+        for item in items:
+            if isinstance(item, Stored):
+                start, end = state.layout.offsets[item.layer : item.layer + 2]
+                stop = [collective.earliest_stop(state.status)] if item.layer == self.plan.layers[-1] else []
+                yield state.streams.aside([*stop, collective.sum(state.gradient[start:end])])
+            else:
+                yield item
+        yield state.streams.join()

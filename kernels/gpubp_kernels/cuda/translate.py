@@ -1,0 +1,179 @@
+"""Formulas as CUDA C++."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, lru_cache
+from textwrap import indent
+from typing import Any
+
+import numpy as np
+
+from gpubp_kernels import counters
+from gpubp_kernels.contract import CLIP_EPSILON
+from gpubp_kernels.formulas import BOOST, A, G, Head, Rule, Unit, W, Y, Z
+from gpubp_kernels.symbolic.expr import Expr, passes, varies_along_row, walk
+
+_TYPES = {"real": "real", "truth": "bool", "word": "unsigned"}
+_OPERATORS = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
+    "less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=",
+    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "right_shift": ">>",
+}  # fmt: skip
+# Every other operation is a function of its own name.
+_SPELLINGS = {"negative": "-{}", "abs": "fabs({})", "where": "{} ? {} : {}"} | {
+    op: f"{{}} {sign} {{}}" for op, sign in _OPERATORS.items()
+}
+# The derivative of a row's maximum looks for the value that equals it, so each sweep must compute the same bits.
+_UNFUSED = _SPELLINGS | {"multiply": "rounded_product({}, {})"}
+_REDUCTIONS = {"sum": ("0", "{0} += {1};"), "max": ("-infinity()", "{0} = maximum({0}, {1});")}
+
+
+class _Scope:
+    """Statements that compute expressions, each node once."""
+
+    def __init__(self, names: Mapping[Expr, str], real: np.dtype[Any], spellings: Mapping[str, str] = _SPELLINGS):
+        self.names, self.lines = dict(names), list[str]()
+        self._real, self._spellings = real, spellings
+
+    def inner(self, names: Mapping[Expr, str]) -> "_Scope":
+        return _Scope({**self.names, **names}, self._real, self._spellings)
+
+    def declare(self, node: Expr) -> str:
+        self.names[node] = f"v{len(self.names)}"
+        return self.names[node]
+
+    def compute(self, outputs: Sequence[Expr]) -> list[str]:
+        for node in walk(outputs, self.names):
+            if node not in self.names:
+                value = self._spell(node)
+                self.lines.append(f"const {_TYPES[node.kind]} {self.declare(node)} = {value};")
+        return [self.names[node] for node in outputs]
+
+    def _spell(self, node: Expr) -> str:
+        if node.op == "constant":
+            return f"{node.label}u" if node.kind == "word" else _literal(node.label, self._real)
+        operands = [self.names[arg] for arg in node.args]
+        spelling = self._spellings.get(node.op)
+        return spelling.format(*operands) if spelling else f"{node.op}({', '.join(operands)})"
+
+
+def _literal(number: float, real: np.dtype[Any]) -> str:
+    with np.errstate(over="ignore"):
+        number = float(real.type(number))
+    if math.isfinite(number):
+        return repr(number)
+    return "not_a_number()" if math.isnan(number) else "infinity()" if number > 0 else "-infinity()"
+
+
+def _block(opening: str, lines: Iterable[str], closing: str = "") -> str:
+    body = indent("\n".join(lines), "    ")
+    return f"{opening} {{\n{body}\n}}{closing}"
+
+
+def constants(**values: int | str) -> str:
+    return "\n".join(f"constexpr auto {name} = {_constant(value)};" for name, value in values.items())
+
+
+def _constant(value: int | str) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def ending(fate: str) -> str:
+    return constants(ENDING=fate, CLIP_EPSILON=repr(CLIP_EPSILON))
+
+
+@cache
+def randomness() -> str:
+    def function(name: str, result: Expr, *parameters: Expr) -> str:
+        scope = _Scope({symbol: symbol.label for symbol in parameters}, np.dtype(np.float32))
+        (value,) = scope.compute([result])
+        declared = ", ".join(f"unsigned {symbol.label}" for symbol in parameters)
+        return _block(f"DEVICE unsigned {name}({declared})", [*scope.lines, f"return {value};"])
+
+    key, step, position = counters.KEY, counters.STEP, counters.POSITION
+    order = function("scrambled", counters.SCRAMBLED, position, key, step, counters.MASK, counters.SHIFT)
+    dropout = function("dropout_row_key", counters.DROPOUT_ROW_KEY, key, step, counters.LAYER, position)
+    return f"{order}\n{dropout}"
+
+
+@lru_cache(maxsize=256)
+def unit(formulas: Unit, real: np.dtype[Any], name: str = "Unit") -> str:
+    """A struct whose `forward` gives f(z) and what to keep, and whose `slope` gives f'(z) from that."""
+    from_value = formulas.slope_from_value
+    mask = {counters.ROW_KEY: "mask.row_key", counters.THRESHOLD: "mask.threshold", BOOST: "mask.boost"}
+    forward = _Scope({Z: "z", counters.UNIT: "unit", **mask}, real)
+    value, kept = forward.compute([formulas.value, formulas.slope if from_value is None else formulas.value])
+    backward = _Scope({A: "kept", BOOST: "boost"}, real)
+    (slope,) = backward.compute([A if from_value is None else from_value])
+    drops = counters.ROW_KEY in dict.fromkeys(walk([formulas.value]))
+    members = [
+        f"static constexpr bool DROPS = {_constant(drops)}, FROM_VALUE = {_constant(from_value is not None)};",
+        _block(
+            "static DEVICE real forward(real z, const Mask& mask, unsigned unit, real& kept)",
+            [*forward.lines, f"kept = {kept};", f"return {value};"],
+        ),
+        _block("static DEVICE real slope(real kept, real boost)", [*backward.lines, f"return {slope};"]),
+    ]
+    return _block(f"struct {name}", members, ";")
+
+
+@lru_cache(maxsize=256)
+def head(formulas: Head, real: np.dtype[Any]) -> str:
+    """`run_head(row, emit)`, which calls `emit(j, output, delta)` for each of this lane's outputs and returns C_x.
+
+    It sweeps the row once for each level of reductions, and once more to emit.
+    """
+    scope = _Scope({}, real, _UNFUSED)
+
+    def begin_sweep(terms: Sequence[Expr]) -> _Scope:
+        scope.compute([node for node in walk(terms, scope.names) if not varies_along_row(node)])
+        return scope.inner({Z: "z", Y: "y"})
+
+    def end_sweep(lines: list[str]) -> None:
+        scope.lines.append(_block("row.each([&](real z, real y, int j)", lines, ");"))
+
+    for group in passes([formulas.output, formulas.cost, formulas.delta]):
+        terms = [reduction.args[0] for reduction in group]
+        begin_sweep(terms)
+        scope.lines += [f"real {scope.declare(node)} = {_REDUCTIONS[node.op][0]};" for node in group]
+        sweep, totals = begin_sweep(terms), [scope.names[node] for node in group]
+        for node, total, term in zip(group, totals, sweep.compute(terms), strict=True):
+            sweep.lines.append(_REDUCTIONS[node.op][1].format(total, term))
+        end_sweep(sweep.lines)
+        scope.lines += [
+            f"{total} = lane_{node.op}({total}, row.lanes);" for node, total in zip(group, totals, strict=True)
+        ]
+    (cost,) = scope.compute([formulas.cost])
+    sweep = begin_sweep([formulas.output, formulas.delta])
+    output, delta = sweep.compute([formulas.output, formulas.delta])
+    end_sweep([*sweep.lines, f"emit(j, {output}, {delta});"])
+    opening = "template <class Values, class Emit>\nDEVICE real run_head(const Values& row, Emit emit)"
+    return _block(opening, [*scope.lines, f"return {cost};"])
+
+
+@lru_cache(maxsize=256)
+def rule(formulas: Rule | None, real: np.dtype[Any]) -> str:
+    """`run_rule`, which steps a parameter and its moments, and returns whether that was sound. None does nothing."""
+    moments, coefficients = (formulas.moments, formulas.coefficients) if formulas else ((), ())
+    names = {slot: f"values[{i}]" for i, slot in enumerate((W, *moments))}
+    names |= {coefficient: f"coefficients[{i}]" for i, coefficient in enumerate(coefficients)}
+    scope = _Scope(names | {G: "g"}, real)
+    sound, *updates = scope.compute([formulas.sound, *formulas.updates]) if formulas else ["true"]
+    scope.lines += [f"const real new{i} = {update};" for i, update in enumerate(updates)]
+    scope.lines += [f"values[{i}] = new{i};" for i in range(len(updates))]
+    opening = "DEVICE bool run_rule(real* values, real g, const real* coefficients)"
+    sizes = constants(MOMENTS=len(moments), COEFFICIENTS=len(coefficients))
+    return f"{sizes}\n{_block(opening, [*scope.lines, f'return {sound};'])}"
+
+
+def shapes(units: Sequence[Unit], real: np.dtype[Any], members: Sequence[Mapping[str, int]]) -> str:
+    """`Shape<l>` for layers 0 (the input) to LAYERS, each with its `members`, and its Unit if it is hidden."""
+    names = {formulas: f"Unit{i}" for i, formulas in enumerate(dict.fromkeys(units))}
+    parts = [constants(LAYERS=len(members) - 1), "template <int l> struct Shape;"]
+    parts += [unit(formulas, real, name) for formulas, name in names.items()]
+    for layer, own in enumerate(members):
+        lines = [f"static constexpr int {name} = {value};" for name, value in own.items()]
+        if 0 < layer <= len(units):
+            lines.append(f"using Unit = {names[units[layer - 1]]};")
+        parts.append(_block(f"template <> struct Shape<{layer}>", lines, ";"))
+    return "\n".join(parts)

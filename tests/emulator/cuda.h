@@ -1,0 +1,90 @@
+// The part of CUDA C++ that gpubp's kernels use, for g++. It goes in front of a kernel's unchanged text.
+#include "runtime.h"
+
+#define EMULATED
+#define __device__
+#define __forceinline__ inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static  // so a module's zero-initialised data is its static shared memory
+#define __syncthreads emulator_barrier
+#define threadIdx emulator_thread_index()
+#define blockIdx emulator_block_index()
+#define blockDim emulator_block_size()
+#define gridDim emulator_grid_size()
+
+#define UNARY(name)                                              \
+    inline float name(float x) { return __builtin_##name##f(x); } \
+    inline double name(double x) { return __builtin_##name(x); }
+UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos)
+inline double fmin(double x, double y) { return __builtin_fmin(x, y); }
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline double __dmul_rn(double x, double y) { return x * y; }
+inline int min(int x, int y) { return x < y ? x : y; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+inline void atomicMin(int* at, int value) { emulator_atomic(at, value, false); }
+inline void atomicMax(int* at, int value) { emulator_atomic(at, value, true); }
+
+inline double __shfl_xor_sync(unsigned mask, double x, int gap) {
+    return __builtin_bit_cast(double, emulator_shuffle(mask, __builtin_bit_cast(unsigned long long, x), gap));
+}
+
+inline float __shfl_xor_sync(unsigned mask, float x, int gap) {
+    return __uint_as_float(emulator_shuffle(mask, __builtin_bit_cast(unsigned, x), gap));
+}
+
+// The functions of intrinsics.cuh. Those that the runtime counts are inlined, so that each use has its own address.
+#define COUNTED __attribute__((always_inline)) inline
+
+template <class T>
+COUNTED T read_whole(const T* from) {
+    T value;
+    emulator_read(&value, from, sizeof(T), alignof(T));
+    return value;
+}
+
+template <class T>
+COUNTED void write_whole(T* to, const T& value) { emulator_write(to, &value, sizeof(T), alignof(T)); }
+
+template <bool TRANSPOSED>
+COUNTED void load_matrices(unsigned (&r)[4], const void* row) { emulator_load_matrices(r, row, TRANSPOSED); }
+
+inline void mma(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulator_mma(c, a, b0, b1); }
+inline char* dynamic_shared() { return emulator_dynamic_shared(); }
+inline unsigned round_pair(float low, float high) { return emulator_round_pair(low, high); }
+
+// What the host learns of a kernel, and how it calls one with arguments as bytes.
+namespace emulator {
+
+template <class T> constexpr char KIND = __is_class(T) ? 'V' : 'i';
+template <class T> constexpr char KIND<T*> = 'p';
+template <> constexpr char KIND<float> = 'f';
+template <> constexpr char KIND<double> = 'f';
+
+template <class... Parameters>
+struct Signature {
+    static constexpr char kinds[] = {KIND<Parameters>..., 0};
+    static constexpr int sizes[] = {int(sizeof(Parameters))...};
+
+    template <auto kernel, int... i>
+    __attribute__((no_sanitize_thread)) static void call(void** arguments) {
+        if constexpr (sizeof...(i) < sizeof...(Parameters)) call<kernel, i..., sizeof...(i)>(arguments);
+        else kernel(*static_cast<Parameters*>(arguments[i])...);
+    }
+};
+
+template <class... Parameters>
+Signature<Parameters...> signature_of(void (*)(Parameters...));
+
+}  // namespace emulator
+
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
+
+#define EXPORT(kernel)                                                              \
+    using Signature = decltype(emulator::signature_of(kernel));                     \
+    extern "C" __attribute__((visibility("default"))) const Module module = { \
+        Signature::call<kernel>, Signature::kinds, Signature::sizes, __ehdr_start, __bss_start, _end};

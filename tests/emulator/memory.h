@@ -1,0 +1,108 @@
+// Every access that a kernel makes, checked for bounds, alignment and races.
+//
+// Kernels are compiled with -fsanitize=thread, which puts a call before each access. This runtime answers those calls.
+// A race is found from what the accesses are, so it does not depend on the order in which the fibres happen to run.
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <vector>
+
+constexpr Size CELL = 2, MAX_SHARED = 256 << 10;
+constexpr unsigned short SEVERAL = 0xffff;
+
+// The last accesses to two bytes.
+struct Cell {
+    unsigned written, read;  // in which phase
+    unsigned short writer, reader;
+};
+
+struct Region {
+    char *start, *end;
+    int device;
+    Cell* cells;
+    char *low, *high;  // what this launch has touched lies between
+
+    bool holds(const char* at) const { return start <= at && at < end; }
+};
+
+std::map<const char*, Region> allocations;  // by their ends
+std::vector<Region*> touched;
+Region* recent;
+int device;
+unsigned launch_began, block_began;  // phases
+
+alignas(128) char dynamic_memory[MAX_SHARED];
+Cell shared_cells[2][MAX_SHARED / CELL];
+Region static_shared, dynamic_shared, constants;
+
+enum Space { PRIVATE, SHARED, GLOBAL };
+
+void check_order(Cell* cell, Size size, bool write, Space space) {
+    const auto other_block = [&](unsigned when) { return space == GLOBAL && launch_began < when && when <= block_began; };
+    const char* const name = space == SHARED ? "shared" : "global";
+    for (Cell* const end = cell + (size + 1) / CELL; cell < end; ++cell) {
+        if ((cell->written == phase && cell->writer != thread) || other_block(cell->written))
+            fail("race in %s memory with a write by thread %u", name, cell->writer);
+        if (write) {
+            if ((cell->read == phase && cell->reader != thread) || other_block(cell->read))
+                fail("race in %s memory with a read by another thread", name);
+            cell->written = phase, cell->writer = thread;
+        } else if (space == SHARED && cell->written <= block_began) {
+            fail("read of shared memory that has not been written");
+        } else if (!other_block(cell->read)) {
+            cell->reader = cell->read == phase && cell->reader != thread ? SEVERAL : thread;
+            cell->read = phase;
+        }
+    }
+}
+
+Region& allocation_of(char* at, Size size) {
+    if (!recent || !recent->holds(at)) {
+        const auto found = allocations.upper_bound(at);
+        if (found == allocations.end() || !found->second.holds(at))
+            fail("out of bounds: %zu bytes at %p, which is not device memory", size, at);
+        recent = &found->second;
+        if (recent->device != device) fail("access to the memory of device %d", recent->device);
+    }
+    if (at + size > recent->end) fail("out of bounds: %zu bytes at %p pass the end of an allocation", size, at);
+    return *recent;
+}
+
+inline bool is_private(const void* at) { return Size(static_cast<const char*>(at) - stacks[thread]) < STACK_BYTES; }
+
+Space check_access(const void* address, Size size, Size alignment, bool write) {
+    char* const at = const_cast<char*>(static_cast<const char*>(address));
+    if (is_private(at) || (constants.holds(at) && !write)) return PRIVATE;
+    if (Size(at) % alignment) fail("misaligned access of %zu bytes at %p", size, at);
+    for (const Region* shared : {&static_shared, &dynamic_shared})
+        if (shared->holds(at) && at + size <= shared->end) {
+            check_order(shared->cells + (at - shared->start) / CELL, size, write, SHARED);
+            return SHARED;
+        }
+    Region& region = allocation_of(at, size);
+    if (!region.cells) region.cells = static_cast<Cell*>(calloc((region.end - region.start) / CELL + 1, sizeof(Cell)));
+    if (!region.low) touched.push_back(&region), region.low = region.high = at;
+    region.low = std::min(region.low, at), region.high = std::max(region.high, at + size);
+    check_order(region.cells + (at - region.start) / CELL, size, write, GLOBAL);
+    return GLOBAL;
+}
+
+// Runs of bytes that the launch has read or written, as (start, end, whether written), for the checks between streams.
+std::vector<Size> spans;
+
+void collect_spans() {
+    spans.clear();
+    for (Region* region : touched) {
+        int previous = 0;
+        for (Size i = (region->low - region->start) / CELL; region->start + i * CELL < region->high; ++i) {
+            const Cell& cell = region->cells[i];
+            const int use = cell.written > launch_began ? 2 : cell.read > launch_began;
+            const Size at = Size(region->start) + i * CELL;
+            if (use && use != previous) spans.insert(spans.end(), {at, at, Size(use == 2)});
+            if (use) spans[spans.size() - 2] = at + CELL;
+            previous = use;
+        }
+        region->low = nullptr;
+    }
+    touched.clear();
+}

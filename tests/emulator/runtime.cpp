@@ -1,0 +1,140 @@
+// The emulator's runtime: launches, the instructions of whole warps, and the calls that Python makes.
+#include "runtime.h"
+
+#include <numeric>
+#include <random>
+
+#include "threads.h"
+#include "memory.h"
+#include "traffic.h"
+
+#define PUBLIC extern "C" __attribute__((visibility("default")))
+#define CALLER __builtin_return_address(0)
+
+void access(const void* caller, const void* at, Size size, Size alignment, bool write) {
+    note_access(caller, at, size, alignment, check_access(at, size, alignment, write));
+}
+
+#define HOOK(verb, size, alignment, write)                                  \
+    PUBLIC void __tsan_##verb##size(void* at) {                             \
+        if (!is_private(at)) access(CALLER, at, size, alignment, write); \
+    }
+#define HOOKS(size, alignment) HOOK(read, size, alignment, false) HOOK(write, size, alignment, true)
+HOOKS(1, 1) HOOKS(2, 2) HOOKS(4, 4) HOOKS(8, 8) HOOKS(16, 8)
+PUBLIC void __tsan_read_range(void* at, Size size) { access(CALLER, at, size, 4, false); }
+PUBLIC void __tsan_write_range(void* at, Size size) { access(CALLER, at, size, 4, true); }
+PUBLIC void __tsan_init() {}
+
+Coordinates emulator_thread_index() { return {thread, 0}; }
+Coordinates emulator_block_index() { return block; }
+Coordinates emulator_block_size() { return {n_threads, 1}; }
+Coordinates emulator_grid_size() { return grid; }
+char* emulator_dynamic_shared() { return dynamic_memory; }
+void emulator_barrier() { wait_at(AT_BARRIER); }
+
+void emulator_read(void* to, const void* from, Size size, Size alignment) {
+    access(CALLER, from, size, alignment, false);
+    memcpy(to, from, size);
+}
+
+void emulator_write(void* to, const void* from, Size size, Size alignment) {
+    access(CALLER, to, size, alignment, true);
+    memcpy(to, from, size);
+}
+
+void emulator_atomic(int* at, int value, bool maximum) {
+    allocation_of(reinterpret_cast<char*>(at), sizeof *at);
+    *at = maximum ? std::max(*at, value) : std::min(*at, value);
+}
+
+unsigned long long emulator_shuffle(unsigned mask, unsigned long long bits, int gap) {
+    if (mask != ~0u) fail("only shuffles of whole warps are emulated");
+    Offer offer = {};
+    memcpy(offer.words, &bits, sizeof bits);
+    memcpy(&bits, meet(Meeting::SHUFFLE, offer)[(thread ^ gap) % WARP].words, sizeof bits);
+    return bits;
+}
+
+unsigned round_to_bf16(float x) {
+    const unsigned bits = __builtin_bit_cast(unsigned, x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+unsigned emulator_round_pair(float low, float high) { return round_to_bf16(high) << 16 | round_to_bf16(low); }
+
+// The kernels take their fragment layouts from the PTX manual. These come from a second source, the strides in CUTLASS's
+// mma_traits_sm80.hpp and copy_traits_sm75.hpp, so that one misreading cannot be in both. A lane is (lane % 4, lane / 4).
+
+unsigned half_of(const Offer& offer, int value) { return offer.words[value / 2] >> 16 * (value % 2) & 0xffff; }
+
+void emulator_load_matrices(unsigned* result, const void* row, bool transposed) {
+    if (!dynamic_shared.holds(static_cast<const char*>(row))) fail("ldmatrix reads shared memory only");
+    access(CALLER, row, 16, 16, false);
+    Offer offer;
+    memcpy(offer.words, row, 16);
+    const Offer* const rows = meet(Meeting::LOAD_MATRICES, offer);
+    const int lane = thread % WARP;
+    for (int word = 0; word < 4; ++word) {
+        result[word] = 0;
+        for (int half = 0; half < 2; ++half) {
+            const int bit = 1024 * word + (transposed ? 256 * (lane % 4) + 16 * (lane / 4) + 128 * half : 32 * lane + 16 * half);
+            result[word] |= half_of(rows[bit / 128], bit % 128 / 16) << 16 * half;
+        }
+    }
+}
+
+void emulator_mma(float* c, const unsigned* own_a, unsigned b0, unsigned b1) {
+    static float a[16 * 16], b[8 * 16];  // column-major, (m, k) and (n, k)
+    const Offer* const all = meet(Meeting::MMA, {{own_a[0], own_a[1], own_a[2], own_a[3], b0, b1}});
+    const int self = thread % WARP;
+    for (int lane = 0; self == 0 && lane < WARP; ++lane) {  // lane 0 runs first, and for the whole warp
+        const auto value = [&](int i) { return __builtin_bit_cast(float, half_of(all[lane], i) << 16); };
+        for (int i = 0; i < 8; ++i) a[32 * (lane % 4) + lane / 4 + 16 * (i % 2) + 8 * (i / 2 % 2) + 128 * (i / 4)] = value(i);
+        for (int i = 0; i < 4; ++i) b[16 * (lane % 4) + lane / 4 + 8 * (i % 2) + 64 * (i / 2)] = value(8 + i);
+    }
+    for (int i = 0; i < 4; ++i) {
+        const int at = 32 * (self % 4) + self / 4 + 16 * (i % 2) + 8 * (i / 2), m = at % 16, n = at / 16;
+        for (int k = 0; k < 16; ++k) c[i] += a[m + 16 * k] * b[n + 8 * k];
+    }
+}
+
+PUBLIC void emulator_allocate(char* start, Size size, int owner) { allocations[start + size] = {start, start + size, owner}; }
+
+PUBLIC void emulator_free(char* start, Size size) {
+    free(allocations[start + size].cells);
+    allocations.erase(start + size);
+    recent = nullptr;
+}
+
+// The device that holds all these bytes, or -1.
+PUBLIC int emulator_owner(char* start, Size size) {
+    const auto found = allocations.upper_bound(start);
+    const bool inside = found != allocations.end() && found->second.holds(start) && start + size <= found->second.end;
+    return inside ? found->second.device : -1;
+}
+
+// Returns the fault, which is empty if there is none.
+PUBLIC const char* emulator_launch(const Module* module, void** values, unsigned across, unsigned down, unsigned threads,
+                                   Size shared_bytes, int on_device, Traffic* counts) {
+    static std::minstd_rand random;
+    kernel = module->call, arguments = values, grid = {across, down}, n_threads = threads;
+    device = on_device, traffic = counts, recent = nullptr, launch_began = phase, *fault = 0;
+    constants = {module->start, module->shared};
+    static_shared = {module->shared, module->end, 0, shared_cells[0]};
+    dynamic_shared = {dynamic_memory, dynamic_memory + shared_bytes, 0, shared_cells[1]};
+    std::vector<unsigned> order(across * down);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    for (unsigned index : order) {
+        block = {index % across, index / across}, block_began = phase;
+        if (!run_block(count_warp)) break;
+    }
+    sites.clear();
+    collect_spans();
+    return fault;
+}
+
+PUBLIC Size emulator_spans(const Size** first) {
+    *first = spans.data();
+    return spans.size();
+}
