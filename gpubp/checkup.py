@@ -18,7 +18,7 @@ from gpubp_kernels.cuda.engine import CudaEngine
 _LAYERS, _ROWS, _BATCH, _EPOCHS = (20, 70, 33, 5), 330, 150, 2  # none is a whole tile; the second epoch replays graphs
 # Some tens of roundings, each of a unit in the format's last place.
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 1e-2, "bf16": 5e-2}
-_ON_CPU = {"fused": ("float32", "float64")}
+_ON_CPU: dict[str, tuple[str, ...]] = {"fused": ("float32", "float64")}
 _ON_GPU = {
     "array": ("float32",),
     "general": ("float32", "float64"),

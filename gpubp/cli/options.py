@@ -41,7 +41,11 @@ def device_name(text: str) -> str:
 
 def add_device(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--device", type=device_name, default="auto", metavar="D", help="cpu, cuda, cuda:N or auto (a working GPU if any)"
+        "--device",
+        type=device_name,
+        default="auto",
+        metavar="D",
+        help="cpu, cuda, cuda:N or auto (a working GPU if any)",
     )
 
 

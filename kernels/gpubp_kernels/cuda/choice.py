@@ -62,10 +62,11 @@ def capacity(architecture: Architecture, rows: int, budget: int) -> int:
 
 def choose(architecture: Architecture, work: Work, limits: Limits, excluded: Container[str] = ()) -> str:
     multiply_adds = work.capacity * architecture.n_parameters
+    small = small_tiling(architecture, work, limits)  # it pays while all blocks run at once
     suits = {
         "narrow": work.capacity >= _NARROW_ROWS and narrow_tiling(architecture, work, limits),
         "library": multiply_adds >= _LIBRARY_WORK[architecture.precision] or work.capacity >= _LIBRARY_ROWS,
-        "small": not work.layerwise and small_tiling(architecture, work, limits),
+        "small": small and work.capacity <= small.rows * limits.multiprocessors and not work.layerwise,
     }
     return next((plan for plan, suited in suits.items() if suited and plan not in excluded), "general")
 
@@ -93,18 +94,18 @@ class SmallTiling(NamedTuple):
 
 
 def small_tiling(architecture: Architecture, work: Work, limits: Limits) -> SmallTiling | None:
-    """For rows.cu. Every block reads all of its layers' weights, so there must be few, and one wave of blocks."""
+    """For rows.cu. Every block reads all of its layers' weights, so there must be few."""
     widths = Layout(architecture).widths
     weights = [ld_in * ld for ld_in, ld in pairwise(widths)]
     first = int(weights[0] > _SMALL_FIRST_WEIGHTS)
     if not first < len(weights) <= FUSED_LAYERS or sum(weights[first:]) > _SMALL_WEIGHTS:
         return None
-    for rows in (2, 4, 8):
-        shared = rows * (4 * _SMALL_THREADS + 2 * sum(widths[first:])) * architecture.dtype.itemsize
-        fits = shared + _STATIC_SHARED <= limits.shared and max(widths[1:]) <= _SMALL_WIDTH
-        if fits and work.capacity <= rows * limits.multiprocessors:
-            return SmallTiling(first, rows, _SMALL_THREADS, shared)
-    return None
+    per_row = (4 * _SMALL_THREADS + 2 * sum(widths[first:])) * architecture.dtype.itemsize
+    heights = [rows for rows in (2, 4, 8) if rows * per_row + _STATIC_SHARED <= limits.shared]
+    if not heights or max(widths[1:]) > _SMALL_WIDTH:
+        return None
+    rows = next((rows for rows in heights if work.capacity <= rows * limits.multiprocessors), heights[-1])
+    return SmallTiling(first, rows, _SMALL_THREADS, rows * per_row)
 
 
 class NarrowTiling(NamedTuple):

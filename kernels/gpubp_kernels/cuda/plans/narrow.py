@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpubp_kernels.backend import Array
 from gpubp_kernels.cuda import choice, translate
 from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.gpu import Operation
@@ -23,7 +24,7 @@ class NarrowPlan(Plan):
         self._most = limits.multiprocessors * (1 if work.backward else _FORWARD_BLOCKS)
         super().__init__(state, work, BF16, n_costs=self._most, staged=not work.plain_input)
         shape = self._blocks(work.capacity), state.layout.size
-        self._parts = state.gpu.xp.empty(shape, self.real) if work.backward else None
+        self._parts: Array = state.gpu.xp.empty(shape, self.real) if work.backward else None
         self._narrow = self._kernel(
             "narrow",
             translate.constants(WARPS=tiling.warps, STACK=tiling.stack, TRAIN=work.backward, DIRECT=work.plain_input),
@@ -42,9 +43,11 @@ class NarrowPlan(Plan):
         yield self.launch(self._narrow, self._blocks(batch.rows), *arguments)
 
     def backward(self, batch: Batch, ending: Ending) -> Iterator[Operation | Stored]:
-        assert self._parts is not None
         yield from self.forward(batch)  # the kernel was compiled to go on to the gradients
         parts, stride = self._blocks(batch.rows), self.state.layout.size
-        matrices = [matrix._replace(right=self._parts[0, matrix.offset :], parts=parts, stride=stride) for matrix in self._matrices]
+        matrices = [
+            matrix._replace(right=self._parts[0, matrix.offset :], parts=parts, stride=stride)
+            for matrix in self._matrices
+        ]
         yield from self._finish(batch, matrices, ending)
         yield from map(Stored, reversed(self.layers))
