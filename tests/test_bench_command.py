@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gpubp.benchmark import chart, entrants, hardware, products, report, survey, timing
@@ -131,3 +132,37 @@ def test_charts_plot_rows_per_second(tmp_path):
     assert [bar.get_width() for bar in bars.axes[0].patches] == [32, 64]
     chart.save(bars, "title", tmp_path / "bars.png")
     assert (tmp_path / "bars.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_gpu_is_timed_in_each_precision_and_set_against_the_cpu(capsys, cuda):
+    summary = json.loads(bench(capsys, *SMALL, "--device", "cuda", "--precision", "float32", "bf16", "--json").out)
+    on_gpu = [result for result in summary["results"] if result["device"] == "cuda:0"]
+    assert [result["engine"] for result in on_gpu] == ["fused"] * len(summary["verdicts"]) + ["array"]
+    assert list(summary["machine"]["gpus"]) == ["cuda:0"]
+    for result in on_gpu:
+        assert result["transfer_seconds"] > 0
+        assert result["peak_bytes"] > 3 * 4 * (108 + 144 + 36)
+
+
+def test_a_gpus_kernels_are_timed(capsys, cuda):
+    out = bench(capsys, *SMALL, "--device", "cuda", "--precision", "float32", "--kernels").out
+    assert out.count("cuda:0 fused float32") == 5
+
+
+def test_a_gpus_peak_counts_only_what_the_call_held_at_once(cuda):
+    def call():
+        for size in (2048, 1024):
+            hardware.to_device(np.zeros(size, np.uint8), "cuda:0")
+
+    held = hardware.to_device(np.zeros(4096, np.uint8), "cuda:0")
+    assert hardware.peak_memory(call, "cuda:0") == held.nbytes / 2
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64", "tf32", "bf16"])
+def test_a_gpus_ceiling_is_a_products_arithmetic_over_its_time(machine, monkeypatch, precision):
+    def race(runs, effort):
+        runs["ceiling"](2)
+        return {"ceiling": Timing.of([0.5])}
+
+    monkeypatch.setattr(hardware, "race", race)
+    assert hardware.gpu_flops("cuda:0", precision, 32) == 4 * 32**3

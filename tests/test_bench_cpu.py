@@ -18,7 +18,7 @@ from gpubp.benchmark.workload import Workload
 
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
-    monkeypatch.setattr(training, "cpu_flops", lambda precision: {"fma": 1e9})
+    monkeypatch.setattr(training, "cpu_flops", lambda precision: 1e9)
     monkeypatch.setattr(timing, "settle", lambda: None)
 
 

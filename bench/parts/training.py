@@ -27,11 +27,6 @@ _OPTIMIZERS = (gpubp.SGD(1e-3), gpubp.SGD(3e-4, 0.9), gpubp.Adam(3e-4), gpubp.Ad
 _EPOCH_FLOP, _EPOCH_ROWS, _EPOCH_STEPS = 6e9, 16384, 200  # at most, so that the slowest peer's epoch is short
 
 
-def _ceiling(precision: str) -> float:
-    """Measured again for each row: a machine's speed drifts, and the report takes the best."""
-    return max(cpu_flops(precision).values())
-
-
 def _train(problem: Problem, effort: Effort, names: list[str], first_epoch: bool = False) -> Row:
     field = Field(names, problem)
     row, ours = field.train(effort, first_epoch), field.contestants["gpubp"]
@@ -40,8 +35,9 @@ def _train(problem: Problem, effort: Effort, names: list[str], first_epoch: bool
 
 
 def named(name: str, settings: Settings) -> Iterator[Row]:
+    """The ceiling is measured again for each row: a machine's speed drifts, and the report takes the best."""
     row = _train(settings.problem(name), settings.effort(_NAMED), settings.names())
-    yield row | {"workload": name, "target": workloads.CPU[name].target, "ceiling": _ceiling("float32")}
+    yield row | {"workload": name, "target": workloads.CPU[name].target, "ceiling": cpu_flops("float32")}
 
 
 def float64(settings: Settings) -> Iterator[Row]:
@@ -49,7 +45,7 @@ def float64(settings: Settings) -> Iterator[Row]:
         problem = settings.problem(name, "float64")
         problem = problem.first(problem.workload.batch, max(2, problem.workload.steps // 4))
         row = sparing_compilation(settings.names(), partial(_train, problem, settings.effort(_BRIEF)))
-        yield row | {"workload": name, "target": 1, "ceiling": _ceiling("float64")}
+        yield row | {"workload": name, "target": 1, "ceiling": cpu_flops("float64")}
 
 
 def random_workload(rng: np.random.Generator) -> Workload:

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
         files.check_output(args.plot)
         charts.check(args.plot)
     gpus, why_none = _gpus(args.device)
-    here = machine.describe() | {"gpus": {gpu: hardware.gpu_name(gpu) for gpu in gpus}}
+    here = machine.describe() | {"gpus": {gpu: devices.gpu(gpu).name for gpu in gpus}}
     say(machine.summary(here))
     if why_none:
         say(f"No GPU can be used, so only the CPU is timed: {why_none}")
