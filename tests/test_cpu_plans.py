@@ -111,6 +111,7 @@ def test_threads_change_no_bit_of_a_plan(monkeypatch):
     x, y = make_data(nets[0], 2000, density=0.5)
     nets[0].fit(x, y, epochs=2)
     monkeypatch.setattr("gpubp_kernels.cpu.jobs._WAKE_WORK", np.inf)
+    monkeypatch.setattr("gpubp_kernels.cpu.jobs._CLOSE_SECONDS", -1)
     nets[1].fit(x, y, epochs=2)
     assert_same_bits(*nets)
 

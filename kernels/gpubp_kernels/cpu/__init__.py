@@ -1,6 +1,7 @@
 """The fused CPU engine, in Numba. From the top down:
 
-engine, ranks                     the contract, as jobs for compiled code
+engine, ranks, jobs               the contract, as jobs for compiled code
+threads, crew                     the threads that run a job
 plan, memory, records             which threads take what, and where each array lies
 step, stages, products, blocks    Numba: a step as phases and stages, and a product as cache blocks
 tiles, epilogues, gather, head    the vector kernels

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpubp_kernels.cpu.machine import call, jit, job_at, plan_at
-from gpubp_kernels.cpu.records import BLOCK_ROWS, MASK_BITS, PANEL_VECTORS, Layer, Slice
+from gpubp_kernels.cpu.records import BLOCK_ROWS, DENSE_DEPTH, MASK_BITS, PANEL_VECTORS, Layer, Slice
 
 Matrix = tuple[int, int, int]  # an address, and the strides from row to row and from column to column
 DENSE, SPARSE, LISTED = range(3)
@@ -64,12 +64,13 @@ def multiply(
 ) -> None:  # fmt: skip
     """Rows `first` to `last` of `start + a b` for one panel, handed to `epilogue` or, if that is 0, left in `out`.
 
-    MASK_BITS rows of the panel stay in L1 while a block of rows passes over them. A `b` at address 0 stands for the
+    Some rows of the panel stay in a near cache while a block of rows passes over them. A `b` at address 0 stands for the
     transposed weights of the layer `above`.
     """
     plan = plan_at(me.plan)
     sums_row, tile = vectors * plan.width, plan.sparse if kind == SPARSE else plan.dense
-    span = depth if kind == LISTED else even_size(depth, MASK_BITS, plan.lanes if a[2] == plan.item else 1)
+    most = DENSE_DEPTH if kind == DENSE else MASK_BITS
+    span = depth if kind == LISTED else even_size(depth, most, plan.lanes if a[2] == plan.item else 1)
     handful = (24 if kind == DENSE else 16) * (PANEL_VECTORS // vectors)  # rows of sums that fit L1 beside the panel
     for top in range(first, last, BLOCK_ROWS):
         bottom = min(top + BLOCK_ROWS, last)
@@ -89,7 +90,3 @@ def multiply(
                     call(tile, (to, to_row, source, source_row, left, a[1], a[2], panel, b[1], terms, vectors, rows))
                 if closing and epilogue:
                     call(epilogue, (me, layer, sums, row, rows, column, vectors))
-                me.credit += rows * terms * vectors * me.pace
-                if me.credit >= 1 and me.coming < me.coming_end:  # a few rows at a time, so that nothing waits for them
-                    call(plan.prefetch, (me, int(me.credit)))
-                    me.credit -= int(me.credit)

@@ -5,7 +5,9 @@ kernel, and a new layer size nothing. Numba's own disk cache is not used: it doe
 or in a formula, and it trusts a damaged entry.
 """
 
+import ctypes
 import hashlib
+import importlib
 import inspect
 import pickle
 import sys
@@ -61,6 +63,18 @@ def write_body(builder: ir.IRBuilder, block: ir.Value, write: Kernel, target: Ta
     }
     result = write(k, *settings, **arguments)
     return LONG(0) if result is None else result.raw
+
+
+@cache
+def numba_function(module: str, name: str) -> int:
+    """The address of a function in this package. Importing its module compiles, so the disk cache is tried first."""
+    return compiled(name, module, lambda: getattr(importlib.import_module(f"{__package__}.{module}"), name))
+
+
+@cache
+def as_function(address: int) -> Callable[[int], int]:
+    """Compiled code as a Python function, which releases the GIL while it runs."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)
 
 
 def compiled(name: str, identity: str, source: Callable[[], Callable[[int], Any]]) -> int:

@@ -1,4 +1,4 @@
-"""The kernels that bring a chunk's rows in: their order, the copy into a[0], and prefetching the next chunk.
+"""The kernels that bring a chunk's rows in: their order, and the copy into a[0].
 
 A slice takes the columns from `Slice.first_input` to `Slice.last_input`.
 """
@@ -8,11 +8,11 @@ from llvmlite import ir
 from gpubp_kernels import counters
 from gpubp_kernels.cpu.epilogues import records_of, word
 from gpubp_kernels.cpu.functions import on_vectors
-from gpubp_kernels.cpu.records import LAYER
-from gpubp_kernels.cpu.vector import BYTE, DOUBLE, FLOAT, LINE, LONG, WORD, Record, Value, Variable, Writer
+from gpubp_kernels.cpu.records import AHEAD_ROWS, LAYER
+from gpubp_kernels.cpu.vector import BYTE, DOUBLE, FLOAT, LONG, WORD, Record, Value, Variable, Writer
 
 _ELEMENTS: dict[int, ir.Type] = {1: BYTE, 2: ir.IntType(16), 4: FLOAT, 8: DOUBLE}
-_AHEAD_BYTES = 4096  # the most of a row to prefetch: by then the hardware has seen the pattern
+_AHEAD_BYTES = 8192  # on their way from memory at any time
 
 
 def shuffle(k: Writer, *, share: Value, out: Value, position: Value, rows: Value) -> None:
@@ -38,14 +38,20 @@ def _from_half(bits: Value) -> Value:
     return (widened | (bits ^ size) << 16).view(FLOAT)
 
 
-def gather(k: Writer, source_item: int, scaled: bool, *, share: Value, first: Value, last: Value) -> Value:
-    """Copy rows of x into a[0], scaled in float64 and then converted. Returns non-zero if one is not finite."""
+def gather(
+    k: Writer, source_item: int, scaled: bool, *, share: Value, first: Value, last: Value, known: Value
+) -> Value:
+    """Copy rows of x into a[0], scaled in float64 and then converted. Returns non-zero if one is not finite.
+
+    The order is `known` some way past the `last` row, for prefetching.
+    """
     me, plan, job = records_of(share)
     layer = Record(LAYER, plan.layers)
     begin, columns = me.first_input, me.last_input - me.first_input
     order, inputs, stride = me.order, me.activations + plan.inputs + begin * k.item, layer.a_in_row
     x, x_row, scaling, n_in = job.x + begin * source_item, job.x_row, job.scaling + 8 * begin, layer.n_in
-    whole, ahead = columns & -k.lanes, (k.constant(_AHEAD_BYTES) // x_row + 1).minimum(16)
+    whole, ahead = columns & -k.lanes, (k.constant(_AHEAD_BYTES) // (columns * source_item + 1) + 1).minimum(AHEAD_ROWS)
+    y, y_row, weight = job.y, job.y_row, job.weight
     integer = ir.IntType(8 * k.item)
     probe = Variable(k.full(0, integer))
 
@@ -62,33 +68,15 @@ def gather(k: Writer, source_item: int, scaled: bool, *, share: Value, first: Va
 
     with k.loop(last - first) as offset:
         i = first + offset
-        source, coming = (x + k.read(order + 8 * n, LONG) * x_row for n in (i, (i + ahead).minimum(last - 1)))
+        row, later = (k.read(order + 8 * n, LONG) for n in (i, (i + ahead).minimum(known - 1)))
+        source, coming = x + row * x_row, x + later * x_row
+        k.prefetch((y != 0).where(y + row * y_row, order))
+        k.prefetch((weight != 0).where(weight + row * k.item, order))
         with k.loop(whole, k.lanes) as j:
             k.prefetch(coming + j * source_item)
             copy(source, inputs + i * stride, j, None)
+        k.prefetch(coming + whole * source_item)
+        k.prefetch(coming + columns * source_item - 1)
         with k.when(whole < columns):
             copy(source, inputs + i * stride, whole, k.below(columns - whole))
     return (probe.value != 0).pack()
-
-
-def prefetch(k: Writer, *, share: Value, rows: Value) -> None:
-    """Start to bring that many more of the next chunk's rows into L2, with their targets and weights."""
-    me, _, job = records_of(share)
-    end, x_row, y, y_row, weight = (
-        (me.coming + 8 * rows).minimum(me.coming_end),
-        job.x_row,
-        job.y,
-        job.y_row,
-        job.weight,
-    )
-    x = job.x + me.first_input * job.x_item
-    size = ((me.last_input - me.first_input) * job.x_item).minimum(_AHEAD_BYTES)
-    with k.loop(end - me.coming, 8) as i:
-        row = k.read(me.coming + i, LONG)
-        source = x + row * x_row
-        with k.loop((source & LINE - 1) + size, LINE) as offset:
-            k.prefetch(source + offset, cache=2)
-        for array, stride in ((y, y_row), (weight, k.constant(k.item))):
-            with k.when(array != 0):
-                k.prefetch(array + row * stride, cache=2)
-    me.coming = end

@@ -1,8 +1,8 @@
 """Jobs for the compiled step: linking the kernels that one needs, describing it, and running it."""
 
-import importlib
 import struct
-from functools import cache, lru_cache
+from functools import lru_cache
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +19,11 @@ ALL_PHASES = 1 << 62
 _JOB = struct.Struct("".join("d" if JOB[name] == np.float64 else "q" for name in JOB.names or ()))
 _RESULTS = struct.Struct("qqd")  # the job's last fields
 _WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
+_CLOSE_SECONDS = 5e-4  # but if such calls follow each other this closely, it stays awake for them
 _NO_TRAINING = (0, 0, 0, 0.0, 0, 0, 0, 0)
 _ALWAYS: tuple[compiler.Kernel, ...] = (gather.shuffle, processor.set_mode, processor.relax)
-_PRODUCTS: tuple[compiler.Kernel, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add, gather.prefetch)
+_PRODUCTS: tuple[compiler.Kernel, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add)
 _kernel = lru_cache(maxsize=1024)(compiler.kernel)
-
-
-@cache
-def _numba_function(module: str, name: str) -> int:
-    """Importing these modules compiles them, so that is left until the disk cache has been tried."""
-    return compiler.compiled(name, module, lambda: getattr(importlib.import_module(f"{__package__}.{module}"), name))
 
 
 class Kind(NamedTuple):
@@ -52,9 +47,10 @@ class Runner:
         self.job = np.frombuffer(self.memory.job, JOB)[0]
         self.memory.plan["parameters"], self.memory.plan["sleep"] = address(slots), threads.yield_address()
         self._link()
-        self._step = threads.as_function(_numba_function("step", "run"))
+        self._step = compiler.as_function(compiler.numba_function("step", "run"))
         self._row_work = plan.step_work(layout.architecture.sizes, 64, kind.task, layout.target.lanes) / 64
         self._alone, self._tallies, self._tallies_address = True, np.empty(0), 0
+        self._slices, self._last_began = address(self.memory.slices), 0.0
         self._phases_done = self.memory.slices.view(np.int64)[DONE // 8 :].data
         self._arrays: tuple[Any, ...] = ()
 
@@ -65,7 +61,7 @@ class Runner:
         for write in _ALWAYS + products * (kind.task != SCAN):
             links[write.__name__] = _kernel(write, target)
         if sparse:
-            links["gather"] = _numba_function("lists", "list_entries")
+            links["gather"] = compiler.numba_function("lists", "list_entries")
         else:
             links["gather"] = _kernel(gather.gather, target, kind.x_item, kind.scaled)
         if kind.task == SCAN:
@@ -122,13 +118,16 @@ class Runner:
         if len(self._tallies) < slices * count:
             self._tallies = np.zeros(slices * count)
             self._tallies_address = address(self._tallies)
-        return slices == 1 or self._row_work * (batch + 4) * count < _WAKE_WORK
+        if slices == 1 or self._row_work * (batch + 4) * count >= _WAKE_WORK:
+            return slices == 1
+        earlier, self._last_began = self._last_began, perf_counter()
+        return self._last_began - earlier > _CLOSE_SECONDS
 
     def run(self) -> None:
         if self._alone:
-            self._step(self.memory.threads[0])
+            self._step(self._slices)
         else:
-            threads.run_together(self._step, self.memory.threads)
+            threads.run_together(self._slices, self.kind.choice.slices)
 
     def results(self) -> tuple[int, int, float]:
         """The steps taken, whether the job failed, and its total."""

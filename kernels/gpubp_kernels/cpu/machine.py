@@ -10,11 +10,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gpubp_kernels.cpu.compiler import OPTIONS
-from gpubp_kernels.cpu.records import JOB, LAYER, PLAN, SLICE, Job, Layer, Plan, Slice
+from gpubp_kernels.cpu.records import CREW, JOB, LAYER, PLAN, SLICE, Crew, Job, Layer, Plan, Slice
 from gpubp_kernels.cpu.vector import DOUBLE, LONG, WORD
 
 F = TypeVar("F", bound=Callable[..., Any])
 INT = numba.int64
+_ENTRY = ir.FunctionType(LONG, [LONG])
 
 
 def jit(function: F) -> F:
@@ -33,8 +34,9 @@ def _primitive(result: Any, n_arguments: int, write: Callable[..., Any], last: A
         return context.get_dummy_value() if result is numba.void else value
 
     signature = result(*[INT] * (n_arguments - 1), last)
-    typers = {1: lambda context, a: (signature, generate), 2: lambda context, a, b: (signature, generate)}
-    return intrinsic(typers[n_arguments])  # type: ignore[no-any-return]
+    typed = signature, generate
+    typers = lambda context, a: typed, lambda context, a, b: typed, lambda context, a, b, c: typed
+    return intrinsic(typers[n_arguments - 1])  # type: ignore[no-any-return]
 
 
 def _at(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = LONG) -> ir.Value:
@@ -51,6 +53,7 @@ job_at: Callable[[int], Job] = _record_at(JOB)
 plan_at: Callable[[int], Plan] = _record_at(PLAN)
 layer_at: Callable[[int], Layer] = _record_at(LAYER)
 slice_at: Callable[[int], Slice] = _record_at(SLICE)
+crew_at: Callable[[int], Crew] = _record_at(CREW)
 read = _primitive(INT, 1, lambda b, address: b.load(_at(b, address)))
 read_word = _primitive(INT, 1, lambda b, address: b.sext(b.load(_at(b, address, WORD)), LONG))
 read_real = _primitive(numba.float64, 1, lambda b, address: b.load(_at(b, address, DOUBLE)))
@@ -58,7 +61,11 @@ write = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b
 write_real = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b, address, DOUBLE)), numba.float64)
 acquire = _primitive(INT, 1, lambda b, address: b.load_atomic(_at(b, address), "acquire", 8))
 release = _primitive(numba.void, 2, lambda b, address, value: b.store_atomic(value, _at(b, address), "release", 8))
-raise_to = _primitive(INT, 2, lambda b, address, value: b.atomic_rmw("max", _at(b, address), value, "acq_rel"))
+exchange = _primitive(INT, 2, lambda b, address, value: b.atomic_rmw("xchg", _at(b, address), value, "acq_rel"))
+replace = _primitive(  # compare and swap, which returns the value found
+    INT, 3, lambda b, address, old, new: b.extract_value(b.cmpxchg(_at(b, address), old, new, "acq_rel", "acquire"), 0)
+)
+call_with = _primitive(INT, 2, lambda b, function, argument: b.call(_at(b, function, _ENTRY), [argument]))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -71,6 +78,6 @@ def call(typing_context: Any, kernel: Any, arguments: Any) -> Any:
             is_record = isinstance(kind, numba.types.Record)
             value = builder.ptrtoint(value, LONG) if is_record else context.cast(builder, value, kind, INT)
             builder.store(value, builder.gep(block, [LONG(i)]))
-        return builder.call(_at(builder, values[0], ir.FunctionType(LONG, [LONG])), [builder.ptrtoint(block, LONG)])
+        return builder.call(_at(builder, values[0], _ENTRY), [builder.ptrtoint(block, LONG)])
 
     return INT(INT, arguments), generate

@@ -9,8 +9,19 @@ import numpy as np
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Architecture
 from gpubp_kernels.cpu.host import Target
-from gpubp_kernels.cpu.plan import Choice, cuts, panel_columns, round_up, row_work
-from gpubp_kernels.cpu.records import BLOCK_ROWS, FORWARD, JOB, LAYER, MASK_BITS, PANEL_VECTORS, PLAN, SLICE
+from gpubp_kernels.cpu.plan import Choice, cuts, panel_columns, round_up
+from gpubp_kernels.cpu.records import (
+    AHEAD_ROWS,
+    BLOCK_ROWS,
+    DENSE_DEPTH,
+    FORWARD,
+    JOB,
+    LAYER,
+    MASK_BITS,
+    PANEL_VECTORS,
+    PLAN,
+    SLICE,
+)
 from gpubp_kernels.cpu.vector import LINE
 
 _PAGE = 4096
@@ -83,7 +94,6 @@ class Workspace:
         self._used, team = 0, split != "rows"
         self.job, self.plan = allocate(JOB.itemsize).data, allocate(1, PLAN)
         self.layers, self.slices = allocate(len(sizes) - 1, LAYER), allocate(slices, SLICE)
-        self.threads = [address(self.slices) + i * SLICE.itemsize for i in range(slices)]
         strides = [_odd_lines(size * target.item) for size in sizes]
         if task <= FORWARD:  # layers share buffers, and a row must stay its member's own in all of them
             strides[1:] = [max(strides[1:])] * len(self.layers)
@@ -100,10 +110,10 @@ class Workspace:
         activations = allocate((copies, self._used + _PAGE))  # tiles read a little past an array's end
         gradient = self.gradient = layout.allocate(copies if task > FORWARD else 0)
         packed, sums = (
-            allocate((slices, MASK_BITS * panel_row)),
+            allocate((slices, DENSE_DEPTH * panel_row)),
             allocate((slices, min(BLOCK_ROWS, max(chunk, *sizes, 128)) * panel_row)),
         )
-        order, next_order = allocate((2, slices, round_up(chunk, 16) + 16), np.int64)
+        order = allocate((slices, round_up(chunk + AHEAD_ROWS, 16) + 16), np.int64)
         zeros, ones = allocate((2, round_up(max(chunk + MASK_BITS, panel_row), LINE)), layout.architecture.dtype)
         ones[:] = 1
         stages = np.array(cuts(sizes, split, task, target.lanes, entries is not None), np.int64)
@@ -112,14 +122,14 @@ class Workspace:
         _fill(
             self.plan, job=np.asarray(self.job), layers=self.layers, n_layers=len(self.layers), slices=self.slices,
             n_slices=slices, team=team, chunk=chunk, cuts=stages, n_cuts=len(stages) - 1, item=target.item,
-            lanes=target.lanes, width=target.vector_bytes, row_work=row_work(sizes, target.lanes),
+            lanes=target.lanes, width=target.vector_bytes,
             slot=layout.slot_bytes, gradient=gradient, inputs=inputs, entries=lists, zeros=zeros, ones=ones,
         )  # fmt: skip
         _fill(
             self.slices, index=range(slices), plan=self.plan, member=range(slices) if team else 0,
             members=slices if team else 1, first_input=bounds[:-1], last_input=bounds[1:],
             activations=list(activations), gradient=list(gradient) or 0, packed=list(packed), sums=list(sums),
-            order=list(order), next_order=list(next_order),
+            order=list(order),
         )  # fmt: skip
 
     def _reserve(self, size: int) -> int:

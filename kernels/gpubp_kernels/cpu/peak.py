@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike
 
 from gpubp_kernels.cpu import compiler, host
 from gpubp_kernels.cpu.memory import address
-from gpubp_kernels.cpu.threads import as_function
 from gpubp_kernels.cpu.vector import Value, Variable, Writer
 
 _ROUNDS, _TRIES = 10_000_000, 5
@@ -30,7 +29,7 @@ def fma_loop(k: Writer, *, rounds: Value) -> Value:
 def flops(dtype: DTypeLike, threads: int | None = None) -> float:
     """Floating-point operations per second on that many threads, at best of a few tries."""
     target, threads = host.target(np.dtype(dtype).itemsize), threads or host.available_threads()
-    loop, arguments = as_function(compiler.kernel(fma_loop, target)), np.array([_ROUNDS], np.int64)
+    loop, arguments = compiler.as_function(compiler.kernel(fma_loop, target)), np.array([_ROUNDS], np.int64)
     times = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(_TRIES):

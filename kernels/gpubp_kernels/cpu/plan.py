@@ -92,19 +92,20 @@ def _chunk(sizes: tuple[int, ...], task: int, target: Target) -> int:
 def _traffic(sizes: tuple[int, ...], rows: int, task: int, slices: int, split: Split, target: Target) -> float:
     """The values that a step moves between cores."""
     weights, backward = _weights(sizes, target.lanes), task > FORWARD
-    if split == "rows":  # weights out and gradients back; or, going forward only, the weights from a far cache
+    if split == "rows":  # weights out and gradients back; and for each chunk, what does not stay in L2
         idle = max(slices / rows - 1, 0) * sum(weights)
-        if backward:
-            return idle + 2 * sum(weights) + 2 * _BARRIER_VALUES
-        return idle + _is_large(sizes, target) * sum(weights) / 4
+        far = _is_large(sizes, target) * sum(weights) * -(-rows // (slices * BLOCK_ROWS))
+        return idle + (4 * far + 2 * sum(weights) + 2 * _BARRIER_VALUES if backward else far / 4)
     moved = [
         (w + rows * (n_in + n_out)) * backward
         if n_out <= PANEL_VECTORS * target.lanes
         else rows * n_in + (rows * n_out + w / 2) * backward
         for w, (n_in, n_out) in zip(weights, pairwise(sizes), strict=True)
     ]
-    if split == "inputs":
-        moved[0] = rows * sizes[1] * (1 + backward)
+    if split == "inputs":  # partial sums are written, sent and added; deltas come back
+        moved[0] = rows * sizes[1] * (3 + backward)
+    elif sizes[1] > PANEL_VECTORS * target.lanes:  # no delta passes through the first layer
+        moved[0] = rows * sizes[0]
     barriers = (len(cuts(sizes, split, task, target.lanes, False)) - 1) * -(-rows // _chunk(sizes, task, target))
     return barriers * _BARRIER_VALUES + sum(moved)
 

@@ -11,9 +11,12 @@ import numpy as np
 
 PANEL_VECTORS = 8  # the widest panel: 8 sums keep two FMA units of latency 4 busy on a single row
 MASK_BITS = 64  # the terms of a sum that one mask of non-zeros covers, and so the depth of a panel in L1
+DENSE_DEPTH = 256  # the depth of a panel in L2, for the dense tile, which loads far less for each FMA
+AHEAD_ROWS = 16  # the most by which the gather's prefetching leads its copying
 BLOCK_ROWS = 512  # the most rows that pass over a panel before the next is taken up
 
 SCAN, FORWARD, GRADIENT, TRAIN = range(4)  # how far a job goes
+EMPTY, ASLEEP, BUSY = range(3)  # a helper's mailbox
 
 
 class Job:
@@ -72,7 +75,6 @@ class Plan:
     item: int
     lanes: int
     width: int  # of a vector
-    row_work: int
     cuts: int  # `plan.cuts`
     n_cuts: int
     parameters: int  # slot 0
@@ -89,7 +91,6 @@ class Plan:
     transpose: int
     add: int
     measure: int
-    prefetch: int
     shuffle: int
     gather: int
     output: int
@@ -134,12 +135,7 @@ class Slice:
     gradient: int  # likewise
     sums: int  # (BLOCK_ROWS, a panel)
     packed: int  # (MASK_BITS, a panel), transposed
-    order: int  # the numbers of the chunk's rows,
-    next_order: int  # and of the next chunk's,
-    coming: int  # of which these are yet to be prefetched,
-    coming_end: int
-    pace: float  # so many for each FMA
-    credit: float
+    order: int  # the numbers of the chunk's rows, and then of the next few
     step: int
     position: int  # of the chunk's first row in its batch
     penalty: float
@@ -150,12 +146,23 @@ class Slice:
     unsound: int
 
 
+class Crew:
+    """A calling thread's helpers, and the job that they are offered."""
+
+    slices: int
+    helpers: int
+    mailboxes: int
+    run: int  # `step.run`
+    sleep: int
+
+
 def _layout(record: type, size: int = 0) -> np.dtype[Any]:
     names, kinds = zip(*inspect.get_annotations(record).items(), strict=True)
     formats = [np.float64 if kind is float else np.int64 for kind in kinds]
     return np.dtype({"names": names, "formats": formats, "itemsize": size or 8 * len(names)}, align=True)
 
 
-JOB, PLAN, LAYER, SLICE = _layout(Job), _layout(Plan), _layout(Layer), _layout(Slice, 384)
+SLICE_BYTES = 384
+JOB, PLAN, LAYER, SLICE, CREW = _layout(Job), _layout(Plan), _layout(Layer), _layout(Slice, SLICE_BYTES), _layout(Crew)
 # Behind a slice, on a cache line of their own: the last phase of it that a thread has claimed, and the last one done.
 CLAIMED, DONE = 256, 264

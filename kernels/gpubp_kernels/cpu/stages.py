@@ -11,7 +11,7 @@ import math
 from gpubp_kernels.cpu import products
 from gpubp_kernels.cpu.blocks import panel_of
 from gpubp_kernels.cpu.machine import call, jit, job_at, layer_at, plan_at
-from gpubp_kernels.cpu.records import FORWARD, LAYER, SCAN, TRAIN, Layer, Plan, Slice
+from gpubp_kernels.cpu.records import AHEAD_ROWS, LAYER, TRAIN, Layer, Plan, Slice
 
 _LAYER_BYTES = LAYER.itemsize
 _UPDATE_ROWS = 32
@@ -24,20 +24,17 @@ def _layer(plan: Plan, index: int) -> Layer:
 
 @jit
 def _gather(me: Slice, first: int, last: int, rows: int, following: int) -> None:
-    """Bring in this chunk, and line up the one at position `following` to be prefetched during the products."""
+    """Bring in this chunk, and start to prefetch the one at position `following`."""
     plan = plan_at(me.plan)
     job = job_at(plan.job)
     if job.indptr or _layer(plan, 0).partial:
         first, last = 0, rows
-    position, end = job.start + me.step * job.batch + me.position, min(job.start + job.steps * job.batch, job.n_rows)
-    call(plan.shuffle, (me, me.order + 8 * first, position + first, last - first))
-    if not (job.indptr and me.member) and call(plan.gather, (me, first, last)):  # one member makes the lists
+    position = job.start + me.step * job.batch + me.position + first
+    call(plan.shuffle, (me, me.order + 8 * first, position, last - first))
+    ahead = max(min(AHEAD_ROWS, last - first, job.n_rows - following - first), 0)
+    call(plan.shuffle, (me, me.order + 8 * last, following + first, ahead))
+    if not (job.indptr and me.member) and call(plan.gather, (me, first, last, last + ahead)):  # one member makes lists
         job.failed = 1
-    count = 0 if job.indptr or job.task == SCAN else max(min(last, end - following) - first, 0)
-    me.coming, me.coming_end, me.credit = me.next_order, me.next_order + 8 * count, 0.0
-    if count:
-        call(plan.shuffle, (me, me.coming, following + first, count))
-        me.pace = count * me.members / (rows * plan.row_work * (0.8 if job.task == FORWARD else 1.6))
 
 
 @jit

@@ -20,18 +20,17 @@ from gpubp_kernels.cpu.machine import (
     jit,
     job_at,
     plan_at,
-    raise_to,
     read,
     read_real,
     release,
+    replace,
     slice_at,
     write_real,
 )
 from gpubp_kernels.cpu.processor import FLUSHING
-from gpubp_kernels.cpu.records import CLAIMED, DONE, FORWARD, SLICE, TRAIN, Slice
+from gpubp_kernels.cpu.records import CLAIMED, DONE, FORWARD, SLICE_BYTES, TRAIN, Slice
 from gpubp_kernels.cpu.stages import finish_gradient, run_stage
 
-_SLICE_BYTES = SLICE.itemsize
 _SPINS = 64  # a microsecond or two, before a waiting thread looks for work and then offers its core to others
 
 
@@ -61,7 +60,7 @@ def _run_phase(me: Slice, step: int, phase: int, rows: int, passes: int, phases:
         elif job.clip:
             norm = 0.0
             for index in range(plan.n_slices):
-                norm += slice_at(plan.slices + index * _SLICE_BYTES).norm
+                norm += slice_at(plan.slices + index * SLICE_BYTES).norm
             me.factor = min(1.0, job.clip / (math.sqrt(norm) + CLIP_EPSILON))
         finish_gradient(me, parts, measuring, 0 if measuring else plan.update)
     if phase == phases - 1:
@@ -85,13 +84,13 @@ def run(thread: int) -> int:
         for phase in range(job.first_phase, min(job.end_phase, passes + finishing)):
             ticket += 1
             for turn in range(index, index + n_slices):
-                address, spins = plan.slices + (turn if turn < n_slices else turn - n_slices) * _SLICE_BYTES, 0
+                address, spins = plan.slices + (turn if turn < n_slices else turn - n_slices) * SLICE_BYTES, 0
                 while acquire(address + DONE) < ticket:
                     impatient = address == thread or job.alone or spins >= _SPINS
                     if (
                         impatient
                         and acquire(address + CLAIMED) < ticket
-                        and raise_to(address + CLAIMED, ticket) < ticket
+                        and replace(address + CLAIMED, ticket - 1, ticket) < ticket
                     ):
                         if step < job.stop:
                             _run_phase(slice_at(address), step, phase, rows, passes, passes + finishing)

@@ -1,32 +1,57 @@
-"""The helper threads, which sleep between calls."""
+"""The helper threads. They wait in compiled code between jobs that follow closely, and otherwise sleep in a pool."""
 
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import numpy as np
+
+from gpubp_kernels.cpu.compiler import as_function, numba_function
+from gpubp_kernels.cpu.memory import address, allocate
 from gpubp_kernels.cpu.plan import MAX_THREADS
-
-Entry = Callable[[int], int]
-
-
-@cache
-def as_function(address: int) -> Entry:
-    """Compiled code as a Python function, which releases the GIL while it runs."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)
+from gpubp_kernels.cpu.records import ASLEEP, CREW
+from gpubp_kernels.cpu.vector import LINE
 
 
-def run_together(function: Entry, arguments: Sequence[int]) -> None:
-    """Call `function` on each argument at once. The first call, made in this thread, can do all the work alone."""
-    helpers = []
+class _Crew:
+    """The helpers of one calling thread. `crew.py` is their compiled side."""
+
+    def __init__(self) -> None:
+        self._post, self._lead, self._serve = (
+            as_function(numba_function("crew", name)) for name in ("post", "lead", "serve")
+        )
+        self._mailboxes, record = allocate((MAX_THREADS, LINE // 8), np.int64), allocate(1, CREW)
+        self._mailboxes[:, 0], self._mailboxes[:, 2] = ASLEEP, address(record)
+        record["mailboxes"], record["sleep"] = address(self._mailboxes), yield_address()
+        record["run"] = numba_function("step", "run")
+        self._address, self._job = address(record), record.view(np.int64).data
+
+    def run(self, slices: int, count: int) -> None:
+        self._job[0], self._job[1] = slices, count - 1
+        try:
+            if self._post(self._address):
+                for helper in np.flatnonzero(self._mailboxes[: count - 1, 1]):
+                    _pool().submit(self._help, helper)
+        finally:  # even after Ctrl-C, the job is done and nobody is left in its memory
+            self._lead(self._address)
+
+    def _help(self, helper: int) -> None:
+        self._serve(address(self._mailboxes[helper]))
+
+
+_idle: list[_Crew] = []
+
+
+def run_together(slices: int, count: int) -> None:
+    """Run the job of the `count` slices at that address, on as many threads."""
     try:
-        for argument in arguments[1:]:
-            helpers.append(_pool().submit(function, argument))
-    finally:  # even after Ctrl-C, the job is done and nobody is left in its memory
-        function(arguments[0])
-        wait([helper for helper in helpers if not helper.cancel()])
+        crew = _idle.pop()
+    except IndexError:
+        crew = _Crew()
+    crew.run(slices, count)
+    _idle.append(crew)  # not after an exception, which may have come before a helper was woken
 
 
 @cache
@@ -42,5 +67,11 @@ def yield_address() -> int:
     return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 
 
+def _forget_threads() -> None:
+    """They do not survive a fork."""
+    _pool.cache_clear()
+    _idle.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_forget_threads)

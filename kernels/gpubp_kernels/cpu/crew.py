@@ -1,0 +1,49 @@
+"""Handing a job's slices to helper threads that are still awake from the last one.
+
+Each helper has a mailbox, a cache line that holds EMPTY, ASLEEP, BUSY, or the address of a slice for it to run.
+"""
+
+from __future__ import annotations
+
+from gpubp_kernels.cpu.machine import acquire, call, call_with, crew_at, exchange, read, release, replace, write
+from gpubp_kernels.cpu.records import ASLEEP, BUSY, EMPTY, SLICE_BYTES
+from gpubp_kernels.cpu.vector import LINE
+
+_PATIENCE = 2000  # turns offered to other threads, about a millisecond, before a helper goes to sleep
+
+
+def post(address: int) -> int:
+    """Offer each helper its slice. Returns how many are asleep; the second word of each mailbox tells which."""
+    crew, sleepers = crew_at(address), 0
+    for helper in range(crew.helpers):
+        mailbox = crew.mailboxes + helper * LINE
+        asleep = exchange(mailbox, crew.slices + (helper + 1) * SLICE_BYTES) == ASLEEP
+        write(mailbox + 8, asleep)
+        sleepers += asleep
+    return sleepers
+
+
+def lead(address: int) -> int:
+    """Run the job, alone if need be. Then withdraw the offers, and wait until no helper is left in its memory."""
+    crew = crew_at(address)
+    call_with(crew.run, crew.slices)
+    for helper in range(crew.helpers):
+        mailbox = crew.mailboxes + helper * LINE
+        while replace(mailbox, crew.slices + (helper + 1) * SLICE_BYTES, EMPTY) == BUSY:
+            call(crew.sleep, (0,))
+    return 0
+
+
+def serve(mailbox: int) -> int:
+    """A helper's waking life. The third word of its mailbox is the address of its crew."""
+    crew, idle = crew_at(read(mailbox + 16)), 0
+    while idle < _PATIENCE or replace(mailbox, EMPTY, ASLEEP) != EMPTY:
+        offer = acquire(mailbox)
+        if offer != EMPTY and replace(mailbox, offer, BUSY) == offer:
+            call_with(crew.run, offer)
+            release(mailbox, EMPTY)
+            idle = 0
+        else:
+            call(crew.sleep, (0,))
+            idle += 1
+    return 0
