@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from gpubp.cli import launch
 from gpubp.errors import DeviceError
+from gpubp.predictor.report import printable
 
 COMMANDS = {
     "train": "train a model on a table, images or arrays",
@@ -50,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"gpubp: warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             args = _parser(argv[:1]).parse_args(argv)
             status: int | None = args.run(args)
         sys.stdout.flush()
@@ -62,12 +64,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (Exception, KeyboardInterrupt) as error:
         if _interrupted(error):
-            print("gpubp: interrupted", file=sys.stderr)
+            _tell("; ".join(["interrupted", *getattr(error, "__notes__", ())]))
             return INTERRUPTED
         if os.environ.get("GPUBP_TRACEBACK") == "1":
             raise
-        print("gpubp: error:", " ".join(_explain(error).split()), file=sys.stderr)
+        _tell(f"error: {_explain(error)}")
         return FAILURE
+
+
+def _tell(message: str) -> None:
+    """One line on standard error."""
+    if not launch.is_follower():
+        print("gpubp:", printable(" ".join(message.split())), file=sys.stderr)
 
 
 def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:

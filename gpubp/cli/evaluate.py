@@ -12,6 +12,7 @@ from gpubp.readers import Hints
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=files.MODEL)
     parser.add_argument("data", metavar="DATA", help=files.DATA)
+    parser.add_argument("--target", metavar="FILE.npy", help="the targets, if DATA is an .npy file of inputs")
     parser.add_argument("--all-rows", action="store_true", help="count the rows that were trained on, too")
     parser.add_argument("--plot", metavar="FILE", help="draw a confusion matrix, or predicted against actual")
     options.add_json(parser)
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
         files.check_output(args.plot, args.model, args.data)
         charts.check(args.plot)
     predictor = Predictor.load(args.model, args.device)
-    examples = predictor.examples(predictor.read(args.data, Hints(**files.reading(args))))
+    examples = predictor.examples(predictor.read(args.data, Hints(**files.reading(args), array=args.target)))
     score = predictor.score(examples if args.all_rows else predictor.unseen(examples))
     skipped = len(examples.y) - score.rows
     if args.plot:

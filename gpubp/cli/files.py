@@ -8,7 +8,7 @@ from typing import Any
 
 from gpubp.tables.dates import ORDERS
 
-DATA = "digits, a folder of IDX files, .npz, CSV or TSV (also gzipped), Parquet or libsvm"
+DATA = "digits, a folder of IDX files, .npz, .npy, CSV or TSV (also gzipped), Parquet or libsvm"
 MODEL = "a file that gpubp train wrote"
 
 

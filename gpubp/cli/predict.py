@@ -4,7 +4,7 @@ import argparse
 import gzip
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from gpubp import model_file
 from gpubp.cli import files, options
 from gpubp.predictor.predictor import Predictor
 from gpubp.predictor.report import printable
-from gpubp.predictor.target import Classes, check_probabilities
+from gpubp.predictor.target import Classes, as_probabilities
 from gpubp.readers import Hints
-from gpubp.tables.table import Table, counted
+from gpubp.tables.table import Cells, Table, counted
 from gpubp_kernels.backend import HostArray
 
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -39,35 +39,53 @@ def run(args: argparse.Namespace) -> None:
     if args.out:
         files.check_output(args.out, args.model, args.data)
     predictor, keep = Predictor.load(args.model, args.device), files.columns(args.keep)
-    target, cost = predictor.target, predictor.network.cost
     if args.probabilities:
-        if not isinstance(target, Classes):
-            raise ValueError("this model predicts values, which have no probabilities")
-        check_probabilities(cost)
+        predictor.require_probabilities()
     loaded = predictor.read(args.data, Hints(**files.reading(args), verbatim=tuple(keep)))
-    columns: list[tuple[str, Sequence[str]]] = []
+    kept: dict[str, Cells] = {}
     for wanted in keep:
         if not isinstance(loaded.data, Table):
             raise ValueError("--keep copies a table's columns, and this data is no table")
-        cells = loaded.data.columns[name := loaded.data.column_name(wanted)]
-        columns.append((name, [cell(cells.text(row)) for row in range(len(cells))]))
-    outputs = predictor.outputs(loaded)
-    answers, name = target.answers(outputs, cost), target.name
-    name = f"predicted {name}" if name in dict(columns) else name
-    if isinstance(target, Classes):
-        columns.append((name, np.array([cell(str(label)) for label in target.labels], object)[answers].tolist()))
-        if args.probabilities:
-            shares = target.probabilities(outputs, cost).T
-            columns += [(f"p({label})", _numbers(share, 7)) for label, share in zip(target.labels, shares, strict=True)]
-    else:
-        for j, values in enumerate(answers.T):
-            # As many digits as the network's precision gives, and more where the values lie far from 0.
-            digits = 8 + int(np.log10(max(1, abs(target.centre[j]) / target.scale[j])))
-            digits = 17 if outputs.dtype == np.float64 else min(digits, 17)
-            columns.append((name if target.width == 1 else f"{name}{j}", _numbers(values, digits)))
+        name = loaded.data.column_name(wanted)
+        kept[name] = loaded.data.columns[name]
     separator = "\t" if suffixes.endswith((".tsv", ".tab")) else ","
-    rows = map(separator.join, zip(*(cells for _, cells in columns), strict=True))
-    _write("\n".join([separator.join(cell(name) for name, _ in columns), *rows, ""]), args.out, len(outputs))
+    blocks = _blocks(predictor, predictor.outputs(loaded), kept, args.probabilities, separator)
+    if args.out:
+        payload = b"".join(block.encode() for block in blocks)
+        model_file.write_atomically(
+            args.out, gzip.compress(payload, 3) if args.out.lower().endswith(".gz") else payload
+        )
+        print(f"{counted(len(loaded.data), 'row')} written to {args.out}", file=sys.stderr)
+    elif sys.stdout.isatty():
+        sys.stdout.writelines("\n".join(map(printable, block.split("\n"))) for block in blocks)
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(block.encode() for block in blocks)
+
+
+def _blocks(
+    predictor: Predictor, pieces: Iterable[HostArray], kept: Mapping[str, Cells], probabilities: bool, separator: str
+) -> Iterator[str]:
+    """The text for each piece of the network's outputs, with the header before the first."""
+    target, first = predictor.target, 0
+    name = f"predicted {target.name}" if target.name in kept else target.name
+    for outputs in pieces:
+        rows = range(first, first + len(outputs))
+        columns = [(title, [cell(cells.text(row)) for row in rows]) for title, cells in kept.items()]
+        answers = target.answers(outputs, predictor.network.cost)
+        if isinstance(target, Classes):
+            columns.append((name, np.array([cell(str(label)) for label in target.labels], object)[answers].tolist()))
+            for label, shares in zip(target.labels, as_probabilities(outputs).T, strict=True) if probabilities else ():
+                columns.append((f"p({label})", _numbers(shares, 7)))
+        else:
+            for j, values in enumerate(answers.T):
+                # As many digits as the network's precision gives, and more where the values lie far from 0.
+                digits = 8 + int(np.log10(max(1, abs(target.centre[j]) / target.scale[j])))
+                digits = 17 if outputs.dtype == np.float64 else min(digits, 17)
+                columns.append((name if target.width == 1 else f"{name}{j}", _numbers(values, digits)))
+        header = [] if first else [separator.join(cell(title) for title, _ in columns)]
+        yield "\n".join([*header, *map(separator.join, zip(*(cells for _, cells in columns), strict=True)), ""])
+        first = rows.stop
 
 
 def cell(text: str) -> str:
@@ -79,15 +97,3 @@ def cell(text: str) -> str:
 
 def _numbers(values: HostArray, digits: int) -> list[str]:
     return list(map(f"%.{digits}g".__mod__, values.tolist()))
-
-
-def _write(text: str, out: str | None, rows: int) -> None:
-    if out:
-        payload = text.encode()
-        model_file.write_atomically(out, gzip.compress(payload, 3) if out.lower().endswith(".gz") else payload)
-        print(f"{counted(rows, 'row')} written to {out}", file=sys.stderr)
-    elif sys.stdout.isatty():
-        sys.stdout.write("\n".join(map(printable, text.split("\n"))))
-    else:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())

@@ -3,14 +3,16 @@
 import argparse
 import json
 import sys
+import warnings
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
+from gpubp import ranks
 from gpubp.activations import ACTIVATIONS
-from gpubp.cli import files, options
+from gpubp.cli import files, launch, options
 from gpubp.costs import COSTS
 from gpubp.devices import PRECISIONS
 from gpubp.errors import DivergenceError
@@ -25,7 +27,7 @@ from gpubp.predictor.training import train
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="?", default="digits", metavar="DATA", help=f"{files.DATA} (default: digits)")
-    add("--target", metavar="COLUMN", help="a name, or a position from 0 (default: -1, the last column)")
+    add("--target", metavar="COLUMN", help="a name, a position from 0, or an .npy file (default: -1, the last column)")
     add("--task", choices=TASKS, help="default: inferred from the target")
     add("--test", metavar="DATA", help="rows to score on, instead of holding some out")
     add("--holdout", type=options.number(1), metavar="SHARE", help="of the rows to score on (default: 0.2)")
@@ -35,7 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     options.add_device(parser)
     add("--threads", type=options.whole(), metavar="N", help="the most CPU threads to use")
-    add("--seed", type=options.whole(0), default=0, metavar="N", help="default: 0")
+    add(
+        "--seed",
+        type=options.whole(0),
+        default=0,
+        metavar="N",
+        help="for the split, the weights and the row order (default: 0)",
+    )
     add = parser.add_argument_group("the network and its training (defaults follow the size of the data)").add_argument
     hidden = [name for name in ACTIVATIONS if name != "softmax"]
     add("--hidden", type=_hidden, metavar="256,128", help="the hidden layers' widths, or none")
@@ -43,12 +51,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cost", choices=COSTS, metavar="NAME", help=", ".join(COSTS))
     add("--optimizer", choices=OPTIMIZERS, metavar="NAME", help=", ".join(OPTIMIZERS))
     add("--lr", "--rate", "--learning-rate", type=options.number(), metavar="X", help="the peak learning rate")
-    add("--weight-decay", type=options.number(), metavar="X", help="of adamw")
-    add("--batch-size", type=options.whole(), metavar="N")
-    add("--epochs", type=options.whole(), metavar="N")
+    add(
+        "--weight-decay",
+        type=options.number(),
+        metavar="X",
+        help="adamw shrinks the weights by X times the rate in each step",
+    )
+    add("--batch-size", type=options.whole(), metavar="N", help="rows in a step, over all ranks")
+    add("--epochs", type=options.whole(), metavar="N", help="passes over the rows; all run, unless --patience is given")
     add("--patience", type=options.whole(0), metavar="N", help="stop after N epochs with no gain; 0 never does")
     add("--l2", type=options.number(), metavar="X", help="adds X / (2 rows) times the squared weights to the cost")
-    add("--dropout", type=options.number(1), metavar="X")
+    add("--dropout", type=options.number(1), metavar="X", help="the share of hidden units that each step leaves out")
     add("--precision", choices=PRECISIONS, metavar="NAME", help=", ".join(PRECISIONS))
     add = parser.add_argument_group("a table's columns (each takes a list, such as a,b)").add_argument
     for flag, use in (
@@ -67,55 +80,74 @@ def _hidden(text: str) -> tuple[int, ...]:
 def run(args: argparse.Namespace) -> None:
     if args.test and args.holdout:
         args.usage_error("--holdout has no use with --test")
-    out = args.out or _default_model(args.resume)
-    partial_run = Path(f"{out}.partial")
-    files.check_output(out, args.data, args.test)
-    _check_is_model(Path(out))
-    if args.plot:
-        files.check_output(args.plot, args.data, args.test, out)
-        charts.check(args.plot)
-    earlier = None
-    if args.resume:
-        if not (partial_run.exists() or Path(out).exists()):
-            raise ValueError(f"there is no {out} to resume; name the model with --out")
-        earlier = Predictor.load(partial_run if partial_run.exists() else out, args.device, threads=args.threads)
+    comm = launch.communicator()
+    team = None if comm is None else ranks.of(comm)
+    with team.together() if team else nullcontext():
+        out = team.from_first(lambda: _checked_out(args)) if team else _checked_out(args)
+        unfinished = _unfinished(out)
+        earlier = None
+        if args.resume:
+            earlier = Predictor.load(unfinished if unfinished.exists() else out, args.device, threads=args.threads)
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     settings = {name: getattr(args, name) for name in ("task", "test", "holdout", "seed", "device", "threads")}
     settings |= {setting.name: getattr(args, setting.name) for setting in fields(Recipe)} | files.reading(args)
     settings |= {name: files.columns(getattr(args, name)) for name in ("ignore", "categories", "numbers")}
+    settings |= {"resume": earlier, "checkpoint": unfinished, "curves": bool(args.plot), "comm": comm}
     try:
-        predictor = train(
-            args.data,
-            args.target,
-            resume=earlier,
-            checkpoint=partial_run,
-            curves=bool(args.plot),
-            verbose=say,
-            **settings,
-        )
-    except DivergenceError:
-        partial_run.unlink(missing_ok=True)
+        predictor = train(args.data, args.target, verbose=say, **settings)
+    except KeyboardInterrupt as interrupt:
+        if unfinished.exists():
+            interrupt.add_note(f"the same command with --resume carries on from {unfinished}")
         raise
+    except DivergenceError:
+        if not args.resume:
+            unfinished.unlink(missing_ok=True)
+        raise
+    if launch.is_follower():
+        return
     predictor.save(out)
-    partial_run.unlink(missing_ok=True)
+    unfinished.unlink(missing_ok=True)
     say(f"Model: {out}")
     assert predictor.report
     if args.plot:
         charts.draw(args.plot, predictor.target, predictor.report.score, predictor.report)
         say(f"Chart: {args.plot}")
     if args.json:
-        print(json.dumps(_summary(predictor, predictor.report, out)))
+        print(json.dumps(_summary(predictor, predictor.report, out) | {"ranks": team.size if team else 1}))
+
+
+def _unfinished(out: str) -> Path:
+    """The checkpoint of a run that is to end in the model `out`."""
+    return Path(f"{out}.partial")
+
+
+def _checked_out(args: argparse.Namespace) -> str:
+    """The model's name, once it is clear that all files can be written."""
+    out: str = args.out or _default_model(args.resume)
+    files.check_output(out, args.data, args.test, args.target)
+    _check_is_model(Path(out))
+    if args.plot:
+        files.check_output(args.plot, args.data, args.test, out)
+        charts.check(args.plot)
+    if args.resume and not _is_taken(out):
+        raise ValueError(f"there is no {out} to resume; name the model with --out")
+    if not args.resume and _unfinished(out).exists():
+        warnings.warn(
+            f"this run replaces the unfinished one in {_unfinished(out)}; --resume would finish it", stacklevel=1
+        )
+    return out
+
+
+def _is_taken(out: str) -> bool:
+    return Path(out).exists() or _unfinished(out).exists()
 
 
 def _default_model(resume: bool) -> str:
-    """A name that is free; or, to resume, the latest."""
-    latest = "model.safetensors"
-    for number in count(1):
-        name = "model.safetensors" if number == 1 else f"model-{number}.safetensors"
-        if not Path(name).exists():
-            break
-        latest = name
-    return latest if resume and not Path(f"{name}.partial").exists() else name
+    """The first name that is free; or, to resume, the one before it."""
+    names = ["model.safetensors"]
+    while _is_taken(names[-1]):
+        names.append(f"model-{len(names) + 1}.safetensors")
+    return names[-2:][0] if resume else names[-1]
 
 
 def _check_is_model(path: Path) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpubp import inputs
+from gpubp.predictor.examples import Examples
 from gpubp_kernels.backend import HostArray, is_sparse
 
 _CHUNK_VALUES = 1 << 18
@@ -18,30 +20,33 @@ _HASHED_COLUMNS = 128
 def split(rows: HostArray, classes: HostArray | None, share: float, seed: int) -> tuple[HostArray, HostArray]:
     """The rows to keep and those to set aside, each in order. Each class gives its share, and keeps one row or more."""
     order = np.random.default_rng(seed).permutation(rows)
-    starts = np.zeros(1, np.int64)
     if classes is not None:
         order = order[np.argsort(classes[order].astype(np.int16), kind="stable")]
-        starts = np.flatnonzero(np.diff(classes[order], prepend=-2))
-    aside = np.diff(np.floor(np.arange(len(order) + 1) * share + 1e-9)) > 0
-    aside[starts[np.diff(starts, append=len(order)) == 1]] = False
+    aside = np.zeros(len(order), bool)
+    aside[np.ceil(np.arange(1, int(len(order) * share + 1e-9) + 1) / share - 1e-6).astype(np.int64) - 1] = True
     if classes is not None:
+        starts = np.flatnonzero(np.diff(classes[order], prepend=np.int32(-2)))
         aside[starts[np.logical_and.reduceat(aside, starts)]] = False
     return np.sort(order[~aside]), np.sort(order[aside])
 
 
-def row_hashes(x: Any, y: HostArray) -> HostArray:
-    """64 bits for each row of inputs and targets, the same whether `x` is dense or sparse."""
+def row_hashes(examples: Examples) -> HostArray:
+    """64 bits for each row of inputs and targets, the same whether the inputs are dense or sparse.
+
+    A memory map is not read through for this: its rows go by their positions, and by a sample of them all.
+    """
+    x, y, _ = examples.in_memory()
     columns = slice(None, None, x.shape[1] // _HASHED_COLUMNS + 1)
-    hashes, size = np.empty(x.shape[0], np.uint64), _CHUNK_VALUES // _HASHED_COLUMNS
-    for first in range(0, len(hashes), size):
-        span = slice(first, first + size)
+    hashes = np.empty(len(y), np.uint64)
+    for span in inputs.spans(range(len(y)), _CHUNK_VALUES // _HASHED_COLUMNS):
         part = x[span, columns].toarray() if is_sparse(x) else x[span, columns]
         with np.errstate(over="ignore"):
-            values = (
-                np.concatenate([part, y[span].reshape(len(part), -1)], axis=1, dtype=np.float32, casting="unsafe") + 0
-            )
+            values = np.hstack([part, y[span].reshape(len(part), -1)], dtype=np.float32, casting="unsafe") + 0
         factors = np.cumprod(np.full(values.shape[1], _MIX))
         hashes[span] = np.einsum("ij,j->i", values.view(np.uint32), factors)
+    if len(y) < len(examples.y):
+        first = int(_digest(hashes)[:15], 16)
+        return np.arange(first, first + len(examples.y), dtype=np.uint64)
     return hashes
 
 
@@ -59,7 +64,7 @@ class Seen(NamedTuple):
 
 
 def _digest(hashes: HostArray) -> str:
-    return hashlib.sha256(hashes.astype("<u8").tobytes()).hexdigest()
+    return hashlib.sha256(hashes.astype("<u8", copy=False).data).hexdigest()
 
 
 def trained_rows(seen: Sequence[Seen], hashes: HostArray) -> HostArray | None:

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gpubp import inputs, scaling
+from gpubp import inputs
 from gpubp.arguments import whole
-from gpubp.readers import Arrays
-from gpubp.readers.arrays import from_arrays
+from gpubp.network import Network
+from gpubp.predictor.examples import Examples
+from gpubp.readers import Arrays, Dataset
 from gpubp.tables.numbers import describe_strays, read_numbers
-from gpubp.tables.table import Table, counted, quoted
-from gpubp_kernels.backend import HostArray, is_sparse
+from gpubp.tables.table import counted, quoted
+from gpubp_kernels.backend import is_sparse
 
 _IMAGE_WIDTH = 64  # the fewest columns that are taken for a flattened image
 
@@ -24,37 +25,36 @@ _IMAGE_WIDTH = 64  # the fewest columns that are taken for a flattened image
 class MatrixEncoder:
     width: int
     first_index: int = 1  # of a libsvm file
+    target_column: int = -1  # of a matrix that has one column more than the inputs: 0 or -1
 
     @staticmethod
-    def of(data: Arrays) -> MatrixEncoder:
-        if not is_sparse(data.x):
-            return MatrixEncoder(math.prod(data.x.shape[1:]))
+    def of(data: Arrays, target_column: int) -> MatrixEncoder:
+        if not data.libsvm:
+            return MatrixEncoder(math.prod(data.x.shape[1:]), target_column=target_column)
         first = int(data.x.indices.min(initial=1))
         return MatrixEncoder(max(1, data.x.shape[1] - first), first)
 
-    def aligned(self, table: Table) -> Arrays:
-        """A table of numbers in the inputs' order. One more column is the target."""
-        if len(table.columns) not in (self.width, self.width + 1):
-            raise ValueError(f"the model takes {self.width:,} numbers a row, but the table has {len(table.columns):,}")
-        columns = list(table.columns.items())
-        x = np.empty((len(table), self.width))
-        for j, (name, cells) in enumerate(columns[: self.width]):
-            reading = read_numbers(name, cells)
-            if len(gaps := np.flatnonzero(np.isnan(reading.values))):
+    def aligned(self, data: Dataset) -> Arrays:
+        """A table or a matrix has the inputs' columns in order, and perhaps the target's."""
+        if isinstance(data, Arrays):
+            return data.split(self.target_column) if data.alone and data.x.shape[1] == self.width + 1 else data
+        columns = list(data.columns.items())
+        y = columns.pop(self.target_column)[1] if len(columns) == self.width + 1 else None
+        x = np.empty((len(data), len(columns)))
+        for j, (name, cells) in enumerate(columns):
+            x[:, j] = read_numbers(name, cells).values
+            if len(gaps := np.flatnonzero(np.isnan(x[:, j]))):
                 raise ValueError(f"column {quoted(name)} must hold numbers, but has {describe_strays(cells, gaps)}")
-            x[:, j] = reading.values
-        return Arrays(x, columns[-1][1]) if len(columns) > self.width else from_arrays(x, None, "the table")
+        return Arrays(x, y)
 
     def encode(self, data: Arrays) -> Any:
-        x = self._libsvm(data.x) if is_sparse(data.x) else data.x.reshape(len(data), -1)
+        x = self._libsvm(data.x) if data.libsvm else data.x.reshape(len(data), math.prod(data.x.shape[1:]))
         if x.shape[1] != self.width:
             raise ValueError(f"the model takes {self.width:,} numbers a row, but the data has {x.shape[1]:,}")
-        values = x.data if is_sparse(x) else x
-        if x.dtype.kind == "f" and not np.isfinite(values).all():
-            place = inputs.first_row(~np.isfinite(values))
-            row = int(np.searchsorted(x.indptr, place, "right")) - 1 if is_sparse(x) else place
-            raise ValueError(f"the inputs have NaN or infinity in row {row}, counting from 0")
-        if x.dtype.kind != "f" and x.dtype != np.uint8 and 0 <= x.min() <= x.max() <= 255:
+        if inputs.is_mapped(x):  # the network checks it as it reads it
+            return x
+        check_finite(x)
+        if x.dtype.kind != "f" and x.dtype != np.uint8 and x.size and 0 <= x.min() <= x.max() <= 255:
             return x.astype(np.uint8)
         return x
 
@@ -72,19 +72,36 @@ class MatrixEncoder:
 
     @staticmethod
     def restore(description: dict[str, Any]) -> MatrixEncoder:
-        return MatrixEncoder(whole("width", description["width"]), whole("first_index", description["first_index"], 0))
+        width, first = whole("width", description["width"]), whole("first_index", description["first_index"], 0)
+        return MatrixEncoder(width, first, -1 if description["target_column"] else 0)
+
+
+def check_finite(x: Any) -> None:
+    """Name the first row that is not."""
+    for span in inputs.spans(range(x.shape[0]), inputs.rows_per_piece(x)) if x.dtype.kind == "f" else ():
+        piece = x[span]
+        if not (finite := np.isfinite(piece.data if is_sparse(x) else piece)).all():
+            place = inputs.first_row(~finite)
+            row = span.start + (int(np.searchsorted(piece.indptr, place, "right")) - 1 if is_sparse(x) else place)
+            raise ValueError(f"the inputs have NaN or infinity in row {row}, counting from 0")
 
 
 def is_image(data: Arrays, x: Any) -> bool:
-    """Rows with more than one axis, or many columns that share the range of pixels. `x` is `data` encoded."""
+    """Rows with more than one axis, or many columns that share the range of pixels. `x` is some of `data`, encoded."""
     if is_sparse(x) or (data.x.ndim < 3 and x.shape[1] < _IMAGE_WIDTH):
         return False
     brightest = x.max(axis=0)
     return bool(0 <= x.min() < brightest.max() <= 255 and np.median(brightest) >= brightest.max() / 2)
 
 
-def input_scaling(x: Any, image: bool) -> HostArray:
+def set_scaling(net: Network, training: Examples, image: bool) -> None:
     """Pixels share one factor and are not centred, so that the kernels can skip the zeros."""
+    x = training.in_memory().x
     if image:
-        return np.stack([np.zeros(x.shape[1]), np.full(x.shape[1], 1 / (float(x.max()) or 1))])
-    return scaling.standardizing(x)
+        net.scaling = np.stack([np.zeros(x.shape[1]), np.full(x.shape[1], 1 / (float(x.max()) or 1))])
+        return
+    try:
+        net.standardize(x)
+    except ValueError:
+        check_finite(training.x)
+        raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,37 +15,22 @@ from gpubp.arguments import whole
 from gpubp.extras import require
 from gpubp.network import Network, load
 from gpubp.predictor import holdout, target
+from gpubp.predictor.examples import Examples
 from gpubp.predictor.holdout import Seen
 from gpubp.predictor.matrix import MatrixEncoder
 from gpubp.predictor.recipe import Recipe
 from gpubp.predictor.report import Report, Score
-from gpubp.predictor.target import Classes, Target, Values
+from gpubp.predictor.target import Classes, Target, Values, as_probabilities
 from gpubp.readers import Arrays, Dataset, Hints
 from gpubp.state import blaming
 from gpubp.tables.encoder import TableEncoder
-from gpubp.tables.table import Cells, Table, counted, quoted
+from gpubp.tables.table import Cells, counted, quoted
 from gpubp_kernels.backend import HostArray
 
 _ATTACHMENT = "predictor"
-_MOVED_ROWS = 1024
+_PIECE_OUTPUTS = 1 << 18
 
 Encoder = TableEncoder | MatrixEncoder
-
-
-class Examples(NamedTuple):
-    x: Any  # the network's inputs
-    y: HostArray  # class indices, with -1 for a new label, or values in the target's units
-
-    def take(self, rows: HostArray) -> Examples:
-        """`rows` are in order."""
-        return self if len(rows) == len(self.y) else Examples(self.x[rows], self.y[rows])
-
-    def squeeze(self, rows: HostArray) -> Examples:
-        """`take` without a second dense matrix: the rows move up within this one, which is then spent."""
-        for first in range(0, len(rows), _MOVED_ROWS):
-            moved = rows[first : first + _MOVED_ROWS]
-            self.x[first : first + len(moved)] = self.x[moved]
-        return Examples(self.x[: len(rows)], self.y[rows])
 
 
 @dataclass(eq=False, repr=False)
@@ -64,16 +50,15 @@ class Predictor:
 
     def predict(self, data: Any, **reading: Any) -> HostArray:
         """One label or value for each row, in order."""
-        answers = self.target.answers(self.outputs(self.read(data, Hints(**reading))), self.network.cost)
+        answers = self._answers(self.outputs(self.read(data, Hints(**reading))))
         if isinstance(self.target, Classes):
             return self.target.label_array()[answers]
         return answers[:, 0] if self.target.width == 1 else answers
 
     def predict_proba(self, data: Any, **reading: Any) -> HostArray:
         """(rows, classes), in the order of `classes`."""
-        if not isinstance(self.target, Classes):
-            raise ValueError("this model predicts values, which have no probabilities")
-        return self.target.probabilities(self.outputs(self.read(data, Hints(**reading))), self.network.cost)
+        self.require_probabilities()
+        return np.concatenate(list(map(as_probabilities, self.outputs(self.read(data, Hints(**reading))))))
 
     def evaluate(self, data: Any, *, all_rows: bool = False, **reading: Any) -> Score:
         """The score on `data`. Of the training data only the held-out rows count, unless `all_rows`."""
@@ -93,19 +78,33 @@ class Predictor:
 
     # The steps, which the command line takes one by one
 
+    def require_probabilities(self) -> None:
+        if not isinstance(self.target, Classes):
+            raise ValueError("this model predicts values, which have no probabilities")
+        if (cost := self.network.cost).targets not in ("distribution", "probability"):
+            raise ValueError(f"the cost {cost!r} gives no probabilities; train with log_likelihood or cross_entropy")
+
     def hints(self, given: Hints) -> Hints:
         """`given`, and what the training table says of this one."""
         if isinstance(self.encoder, MatrixEncoder):
-            return replace(given, array=None if self.target.name == "y" else self.target.name)
-        if self.encoder.has_header:
-            return replace(given, names=self.encoder.names)
-        return replace(given, width=len(self.encoder.names), names=self.encoder.names)
+            return replace(given, array=given.array or (None if self.target.name == "y" else self.target.name))
+        names, labels = self.encoder.names, [self.target.name] * isinstance(self.target, Classes)
+        width = 0 if self.encoder.has_header else len(names)
+        return replace(given, names=names, width=width, verbatim=(*given.verbatim, *labels))
 
     def read(self, data: Any, hints: Hints) -> Loaded:
         return Loaded(readers.read(data, self.hints(hints), test_only=True)[-1], hints.dates)
 
-    def outputs(self, loaded: Loaded) -> HostArray:
-        return np.asarray(self.network.predict(self._encode(loaded)[0]))
+    def outputs(self, loaded: Loaded) -> Iterator[HostArray]:
+        """The network's, for consecutive rows. There is always one piece or more."""
+        return self._outputs(Examples(x := self._encode(loaded)[0], np.broadcast_to(0, x.shape[0])))
+
+    def _outputs(self, examples: Examples) -> Iterator[HostArray]:
+        pieces = examples.pieces(max(1, _PIECE_OUTPUTS // self.target.width)) if len(examples.y) else [examples.x]
+        return (np.asarray(self.network.predict(x)) for x in pieces)
+
+    def _answers(self, outputs: Iterator[HostArray]) -> HostArray:
+        return np.concatenate([self.target.answers(piece, self.network.cost) for piece in outputs])
 
     def examples(self, loaded: Loaded) -> Examples:
         """The rows that have a target."""
@@ -120,7 +119,7 @@ class Predictor:
         for note in data.notes:
             warnings.warn(note, stacklevel=4)
         if isinstance(self.encoder, MatrixEncoder):
-            data = self.encoder.aligned(data) if isinstance(data, Table) else data
+            data = self.encoder.aligned(data)
             return self.encoder.encode(data), data.y
         if isinstance(data, Arrays):
             raise ValueError("the model was trained on a table, so it needs one: a data frame, CSV or Parquet")
@@ -128,7 +127,7 @@ class Predictor:
         return self.encoder.encode(table, loaded.dates), table.columns.get(self.target.name)
 
     def unseen(self, examples: Examples) -> Examples:
-        trained = holdout.trained_rows(self.seen, holdout.row_hashes(*examples)) if self.seen else None
+        trained = holdout.trained_rows(self.seen, holdout.row_hashes(examples)) if self.seen else None
         if trained is None:
             return examples
         if trained.all():
@@ -139,8 +138,7 @@ class Predictor:
         return examples.take(np.flatnonzero(~trained))
 
     def score(self, examples: Examples) -> Score:
-        net, (x, y) = self.network, examples
-        answers = self.target.answers(np.asarray(net.predict(x)), net.cost)
+        y, answers = examples.y, self._answers(self._outputs(examples))
         if isinstance(self.target, Values):
             return Score.of_values(y, answers)
         if new := int((y < 0).sum()):
@@ -205,7 +203,7 @@ class Loaded(NamedTuple):
 
 
 def rows_with_target(name: str, present: HostArray) -> HostArray:
-    rows = np.flatnonzero(present)
+    rows = np.arange(len(present), dtype=np.int32)[present]
     if not len(rows):
         raise ValueError(f"no row has a value of the target, {quoted(name)}")
     if len(rows) < len(present):

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from gpubp.predictor import holdout, matrix
+from gpubp.predictor.examples import Examples
 from gpubp.predictor.matrix import MatrixEncoder
-from gpubp.predictor.predictor import Encoder, Examples, Loaded, Predictor, rows_with_target
+from gpubp.predictor.predictor import Encoder, Loaded, Predictor, rows_with_target
 from gpubp.predictor.target import Classes, Target, Values, infer_task
-from gpubp.readers import Dataset
+from gpubp.readers import Arrays, Dataset
 from gpubp.tables.encoder import TableEncoder
 from gpubp.tables.inference import Column
-from gpubp.tables.table import Cells, Table, quoted
+from gpubp.tables.table import Cells, Table, counted, find_column, quoted
 from gpubp_kernels.backend import HostArray
 
 _TEST_SHARE, _TEST_ROWS = 0.2, 100_000
@@ -52,6 +54,12 @@ def afresh(
     data = loaded.data
     for note in data.notes:
         warnings.warn(note, stacklevel=3)
+    if len(data) < 2:
+        raise ValueError(f"there must be at least two rows to train on, and the data has {counted(len(data), 'row')}")
+    column = -1
+    if isinstance(data, Arrays) and data.alone:
+        column, wanted = _target_column(data.x.shape[1], wanted), None
+        data = data.split(column)
     name, cells = _target_cells(data, wanted)
     reason = "as asked"
     if task is None:
@@ -67,9 +75,21 @@ def afresh(
     elif any(uses.values()):
         raise ValueError("only a table's columns can be left out, or read as categories or numbers")
     else:
-        encoder, columns = MatrixEncoder.of(data), []
-        image = matrix.is_image(data, x := encoder.encode(data))
-    return Prepared(encoder, target, reason, columns, image, Examples(x, y).take(rows), np.searchsorted(rows, training))
+        encoder, columns = MatrixEncoder.of(data, column), []
+        image = matrix.is_image(data, Examples(x := encoder.encode(data), y).in_memory().x)
+    training = training if len(rows) == len(y) else np.searchsorted(rows, training)
+    return Prepared(encoder, target, reason, columns, image, Examples(x, y).take(rows), training)
+
+
+def _target_column(width: int, wanted: str | int | None) -> int:
+    """Any other than the first or the last would take a copy of the matrix."""
+    if wanted is None:
+        warnings.warn("took the last column for the targets; --target gives an .npy file of them", stacklevel=4)
+        return -1
+    position = find_column([""] * width, wanted)
+    if position not in (0, width - 1):
+        raise ValueError(f"--target must be 0, -1 or an .npy file for a matrix, not {quoted(wanted)}")
+    return -1 if position else 0
 
 
 def _target_cells(data: Dataset, wanted: str | int | None) -> tuple[str, Cells | HostArray]:
@@ -78,7 +98,9 @@ def _target_cells(data: Dataset, wanted: str | int | None) -> tuple[str, Cells |
         return name, data.columns[name]
     if data.y is None:
         raise ValueError(f"the data has inputs, but no targets{'' if wanted is None else f' named {quoted(wanted)}'}")
-    return wanted if isinstance(wanted, str) and data.named else "y", data.y
+    if wanted is not None and not data.named and not str(wanted).lower().endswith(".npy"):
+        warnings.warn(f"the data brings its own targets, so the target {quoted(wanted)} has no use", stacklevel=4)
+    return Path(wanted).name.removesuffix(".npy") if isinstance(wanted, str) and data.named else "y", data.y
 
 
 def _classes(name: str, cells: Cells | HostArray, from_file: bool, reason: str) -> Classes:
@@ -101,8 +123,8 @@ def again(loaded: Loaded, earlier: Predictor, share: float | None) -> Prepared:
     examples = earlier.examples(loaded)
     if isinstance(earlier.target, Classes) and (new := int((examples.y < 0).sum())):
         raise ValueError(f"{new:,} rows have a label that the model has no output for; train a new model")
-    rows = np.arange(len(examples.y))
-    trained = holdout.trained_rows(earlier.seen, holdout.row_hashes(*examples))
+    rows = np.arange(len(examples.y), dtype=np.int32)
+    trained = holdout.trained_rows(earlier.seen, holdout.row_hashes(examples))
     if trained is None or share == 0:
         training = _split(earlier.target, examples.y, rows, share, earlier.network.seed)
     else:

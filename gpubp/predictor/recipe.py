@@ -55,6 +55,8 @@ class Recipe:
         """These settings, else `defaults`. A rate goes with its optimizer, and epochs that were asked for all run."""
         if self.optimizer not in (None, defaults.optimizer):
             defaults = replace(defaults, lr=_RATES.get(self.optimizer, _RATE))
+        if self.lr and defaults.lr and defaults.weight_decay:  # a higher rate must not shrink the weights faster
+            defaults = replace(defaults, weight_decay=defaults.weight_decay * min(1, defaults.lr / self.lr))
         if self.epochs is not None:
             defaults = replace(defaults, patience=0)
         return replace(defaults, **self.given())

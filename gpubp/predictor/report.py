@@ -13,6 +13,7 @@ from gpubp.tables.table import counted
 from gpubp_kernels.backend import HostArray
 
 _COLUMNS_SHOWN = 60
+_TELLING_ROWS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,15 @@ class Score:
         r2 = np.where(spread > 0, 1 - squares / np.where(spread > 0, spread, 1), squares == 0).mean()
         rmse, mae = float(np.sqrt(squares.mean())) * size, float(np.abs(errors).mean()) * size
         return Score(len(actual), actual, predicted, r2=float(r2), rmse=rmse, mae=mae)
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether one answer for all rows would have scored as well, on enough rows to tell."""
+        if self.rows < _TELLING_ROWS:
+            return False
+        if self.accuracy is not None:
+            return bool(self.accuracy <= np.bincount(self.actual + 1).max() / self.rows < 1)
+        return self.r2 is not None and self.r2 <= 0
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name in ("accuracy", "r2", "rmse", "mae") if (value := getattr(self, name)) is not None}

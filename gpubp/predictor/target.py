@@ -19,33 +19,12 @@ from gpubp_kernels.backend import HostArray
 TASKS = ("classification", "regression")
 MAX_CLASSES = 20_000
 _CLASS_WORDS = {
-    "class",
-    "classes",
-    "label",
-    "labels",
-    "category",
-    "type",
-    "digit",
-    "species",
-    "cluster",
-    "group",
-    "code",
-    "id",
-}
+    "class", "classes", "label", "labels", "category", "type", "digit", "species", "cluster", "group", "code", "id",
+}  # fmt: skip
 _SCORE_WORDS = {
-    "score",
-    "quality",
-    "rating",
-    "stars",
-    "grade",
-    "count",
-    "age",
-    "rings",
-    "price",
-    "number",
-    "num",
-    "total",
-}
+    "score", "quality", "rating", "stars", "grade", "count", "age", "rings", "price", "number", "num", "total",
+}  # fmt: skip
+_FEW_VALUES = 30
 
 Label = str | int | float | bool
 
@@ -65,10 +44,12 @@ class Classes:
         if all(numbers := [spelled(level) for level in levels]):
             order = [(min(number.by_mark.values()) if number else 0) for number in numbers]
             levels = [level for _, level in sorted(zip(order, levels, strict=True))]
-        places = categories.indices(cells, levels)
-        first_rows = np.zeros(len(levels) + 1, np.int64)
-        first_rows[places[::-1]] = np.arange(len(places))[::-1]
-        labels = [_label(cells, row, level) for row, level in zip(first_rows.tolist(), levels, strict=False)]
+        labels: list[Label] = list(levels)
+        if cells.originals is not None:
+            found, first_rows = np.unique(categories.indices(cells, levels), return_index=True)
+            for place, row in zip(found.tolist(), first_rows.tolist(), strict=True):
+                if place != categories.UNKNOWN:
+                    labels[place] = _label(cells.originals[row], levels[place])
         if (as_text or cells.originals is None) and all(
             re.fullmatch("0|-?[1-9][0-9]{0,14}", str(label)) for label in labels
         ):
@@ -95,15 +76,6 @@ class Classes:
             return (outputs[:, 0] > threshold(cost)).astype(np.int64)
         return np.asarray(outputs.argmax(axis=1))
 
-    def probabilities(self, outputs: HostArray, cost: Cost) -> HostArray:
-        check_probabilities(cost)
-        if outputs.shape[1] == 1:
-            return np.concatenate([1 - outputs, outputs], axis=1)
-        if cost.targets == "distribution":
-            return outputs
-        outputs = np.maximum(outputs, np.finfo(outputs.dtype).tiny)
-        return np.asarray(outputs / outputs.sum(axis=1, keepdims=True))
-
     def label_array(self) -> HostArray:
         alike = len(set(map(type, self.labels))) == 1 and not isinstance(self.labels[0], str)
         return np.array(self.labels, None if alike else object)
@@ -112,14 +84,16 @@ class Classes:
         return {"task": self.task, "name": self.name, "labels": list(self.labels)}
 
 
-def check_probabilities(cost: Cost) -> None:
-    if cost.targets not in ("distribution", "probability"):
-        raise ValueError(f"the cost {cost!r} gives no probabilities; train with log_likelihood or cross_entropy")
+def as_probabilities(outputs: HostArray) -> HostArray:
+    """(rows, classes) that sum to 1, from softmax or sigmoid outputs."""
+    if outputs.shape[1] == 1:
+        return np.concatenate([1 - outputs, outputs], axis=1)
+    outputs = np.maximum(outputs, np.finfo(outputs.dtype).tiny)
+    return np.asarray(outputs / outputs.sum(axis=1, keepdims=True))
 
 
-def _label(cells: Cells, row: int, level: str) -> Label:
+def _label(original: Any, level: str) -> Label:
     """The class as the user has it: `+1`, True or 2.0; text goes by its most common spelling."""
-    original = level if cells.originals is None else cells.originals[row]
     original = original.item() if isinstance(original, np.generic) else original
     if isinstance(original, int | float):
         return original
@@ -220,7 +194,7 @@ def infer_task(name: str, cells: Cells | HostArray, labelled: bool) -> tuple[str
         return "classification", "text"
     reading = read_numbers(name, cells)
     values, rows = np.unique(reading.values[~np.isnan(reading.values)], return_counts=True)
-    if len(reading.strays) > max(1, len(cells) / 100) and len(values) <= 30:
+    if len(reading.strays) > max(1, len(cells) / 100) and len(values) <= _FEW_VALUES:
         return "classification", f"not all numbers: {describe_strays(cells, reading.strays)}"
     if len(values) <= 2:
         return "classification", "two values"
@@ -230,7 +204,9 @@ def infer_task(name: str, cells: Cells | HostArray, labelled: bool) -> tuple[str
     if words & _SCORE_WORDS:
         return "regression", "whole numbers, named as a score or a count"
     if (words & _CLASS_WORDS or labelled) and repeated:
-        return "classification", "whole numbers, named as classes"
+        return "classification", "whole numbers, given as labels"
+    if len(values) > _FEW_VALUES and (rows.min() < rows.max() or not repeated):
+        return "regression", "many whole numbers"
     if values[0] not in (0, 1) or values[-1] - values[0] >= len(values) or not repeated:
         return "regression", "whole numbers that look like ordered scores"
     # Classes' sizes are even, or uneven in no order. Scores rise to one peak and fall from it, up to the noise.
@@ -239,6 +215,4 @@ def infer_task(name: str, cells: Cells | HostArray, labelled: bool) -> tuple[str
     even = rows.max() - rows.min() < max(rows.max() / 2, 6 * np.sqrt(rows.mean()))
     if len(values) > 3 and not even and (against < noise).all():
         return "regression", "whole numbers that look like ordered scores"
-    if len(values) > 30 and rows.min() < rows.max():
-        return "regression", "many whole numbers"
     return "classification", "whole numbers that look like class codes"

@@ -6,29 +6,28 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
-from gpubp import devices, readers
+from gpubp import checkpoints, devices, ranks, readers
 from gpubp.arguments import non_negative, one_of, whole
 from gpubp.costs import as_cost
 from gpubp.network import Network
+from gpubp.predictor import fitting, matrix, preparation
 from gpubp.predictor import holdout as holding
-from gpubp.predictor import matrix, preparation
+from gpubp.predictor.examples import Examples
 from gpubp.predictor.holdout import Seen
-from gpubp.predictor.predictor import Examples, Loaded, Predictor
+from gpubp.predictor.predictor import Loaded, Predictor
 from gpubp.predictor.preparation import Prepared
 from gpubp.predictor.recipe import Recipe, default_recipe
 from gpubp.predictor.report import Report, column_lines
 from gpubp.predictor.target import TASKS, Classes, Values
 from gpubp.readers import Hints
-from gpubp.stopping import EarlyStopping
-from gpubp.tables.encoder import TableEncoder
 from gpubp.tables.table import counted, find_column, listed, quoted
 
-_VALIDATION_SHARE, _VALIDATION_ROWS = 0.1, 20_000
 _READING = ("separator", "decimal", "header", "encoding", "dates")
 
 Columns = str | int | Sequence[str | int]
@@ -49,6 +48,7 @@ def train(
     threads: int | None = None,
     resume: Predictor | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    comm: Any = None,
     curves: bool = False,
     verbose: bool | Callable[[str], object] = True,
     **settings: Any,
@@ -60,47 +60,67 @@ def train(
     ignore      columns to leave out; `categories` and `numbers` are columns to read as such
     resume      a predictor to train further, with its columns, labels and settings
     checkpoint  a file to keep up to date meanwhile. If it exists and `resume` was loaded from it, its run carries on
+    comm        an mpi4py communicator whose ranks all make this call, and train one network; rank 0 alone prints
     curves      scores the test rows after each epoch, if there are no validation rows, for `report.history`
     verbose     prints what is done and draws a progress bar; a function is given the lines instead
     settings    hidden, activation, cost, precision, optimizer, lr, weight_decay, batch_size, epochs, l2, dropout
                 and patience; and, for files, separator, decimal, header, encoding and dates
     """
-    began = time.perf_counter()
+    began, team = time.perf_counter(), None if comm is None else ranks.of(comm)
+    verbose = False if team and team.rank else verbose
     say = verbose if callable(verbose) else print if verbose else lambda line: None
-    if unknown := set(settings) - {*_READING, *(setting.name for setting in fields(Recipe))}:
-        raise TypeError(f"train() has no setting {listed(sorted(unknown))}")
-    hints = Hints(**{name: settings.pop(name) for name in _READING if name in settings})
-    asked, seed, device = Recipe(**settings), whole("seed", seed, 0), devices.resolve(device)
-    task = None if task is None else one_of("task", task, TASKS)
-    share = None if holdout is None else non_negative("holdout", holdout, below=1)
-    if resume:
-        hints = resume.hints(hints)
-    else:
-        name = target if isinstance(target, str) else None
-        hints = replace(hints, names=(name,) if name else (), verbatim=(-1 if target is None else target,), array=name)
-    first, *own_test = readers.read(data, hints)
-    share = 0.0 if test is not None or own_test else share
-    if resume:
-        prepared = preparation.again(Loaded(first, hints.dates), resume, share)
-        predictor = _resumed(resume, asked, target, task, len(prepared.training))
-    else:
-        given = {"left out": ignore, "category": categories, "number": numbers}
-        uses = {use: [columns] if isinstance(columns, str | int) else columns for use, columns in given.items()}
-        from_file = isinstance(data, str | os.PathLike)
-        prepared = preparation.afresh(Loaded(first, hints.dates), target, task, uses, share, seed, from_file)
-        predictor = _new(prepared, asked, seed, device, threads)
-    del first
-    held_out = _note_rows(predictor, prepared)
-    if test is not None or own_test:
-        loaded = Loaded(own_test[0], hints.dates) if test is None else predictor.read(test, hints)
-        held_out = predictor.unseen(predictor.examples(loaded))
-    _describe(prepared, say)
-    for column in prepared.columns:
-        if column.warning and not (verbose and column.use in ("number", "date")):  # those are in the column's line
-            warnings.warn(column.warning, stacklevel=2)
-    carry_on = resume is not None and checkpoint is not None and os.path.exists(checkpoint)
-    predictor.report = _fit(predictor, prepared, held_out, began, curves, checkpoint, carry_on, say, bool(verbose))
+    with team.together() if team else nullcontext():
+        if unknown := set(settings) - {*_READING, *(setting.name for setting in fields(Recipe))}:
+            raise TypeError(f"train() has no setting {listed(sorted(unknown))}")
+        reading = Hints(**{name: settings.pop(name) for name in _READING if name in settings})
+        asked, seed = Recipe(**settings), whole("seed", seed, 0)
+        task = None if task is None else one_of("task", task, TASKS)
+        share = None if holdout is None else non_negative("holdout", holdout, below=1)
+        devices.resolve(device)  # fails before a long read
+
+        loaded, own_test = _read(data, target, reading, resume)
+        share = 0.0 if test is not None or own_test else share
+        if resume:
+            prepared = preparation.again(loaded, resume, share)
+            predictor = _resumed(resume, asked, target, task, len(prepared.training))
+        else:
+            given = {"left out": ignore, "category": categories, "number": numbers}
+            uses = {use: [columns] if isinstance(columns, str | int) else columns for use, columns in given.items()}
+            prepared = preparation.afresh(loaded, target, task, uses, share, seed, isinstance(data, str | os.PathLike))
+            predictor = _new(prepared, asked, seed, device, threads)
+        del loaded
+        held_out = _note_rows(predictor, prepared)
+        if tested := own_test if test is None else predictor.read(test, reading):
+            held_out = predictor.unseen(predictor.examples(tested))
+        _describe(prepared, target is None, say, bool(verbose))
+        carry_on = bool(resume and checkpoint and os.path.exists(checkpoint))
+        if carry_on and (run := checkpoints.to_resume(checkpoint, predictor.network._blueprint, None)):
+            curves = bool(run.history.validation_cost)  # a run goes on as it began
+        plan = fitting.plan(predictor, prepared, held_out if curves else None)
+        counts = plan.counts | {"test": len(held_out.y) if held_out else 0}
+        say("Rows: " + ", ".join(f"{count:,} for {role}" for role, count in counts.items() if count))
+        say(f"Network: {fitting.describe(predictor, plan)}")
+
+    ready = time.perf_counter()
+    history = fitting.fit(predictor, plan, progress=bool(verbose), checkpoint=checkpoint, resume=carry_on, comm=comm)
+    seconds = {"reading": ready - began, "training": time.perf_counter() - ready}
+    score = predictor.score(held_out) if held_out else None
+    kept = f", keeping epoch {history.best_epoch}" if history.best_epoch else ""
+    among = f" on {counted(team.size, 'rank')}" if team else ""
+    say(f"Trained: {counted(len(history.cost), 'epoch')} in {seconds['training']:.1f} s{among}{kept}")
+    say(f"Test: {score} that were not trained on" if score else "Test: no rows were held out")
+    if score and score.is_trivial:
+        warnings.warn("on the test rows, the model does no better than one that always answers the same", stacklevel=2)
+    predictor.report = Report(prepared.columns, counts, history, score, seconds)
     return predictor
+
+
+def _read(data: Any, target: str | int | None, hints: Hints, resume: Predictor | None) -> tuple[Loaded, Loaded | None]:
+    """The rows to train on, and any that the data itself sets apart for testing."""
+    name = target if isinstance(target, str) else None
+    hints = replace(hints, names=(name,) if name else (), verbatim=(-1 if target is None else target,), array=name)
+    first, *own_test = readers.read(data, resume.hints(hints) if resume else hints)
+    return Loaded(first, hints.dates), Loaded(own_test[0], hints.dates) if own_test else None
 
 
 def _new(prepared: Prepared, asked: Recipe, seed: int, device: str, threads: int | None) -> Predictor:
@@ -111,7 +131,7 @@ def _new(prepared: Prepared, asked: Recipe, seed: int, device: str, threads: int
     layers = [encoder.width, *recipe.hidden, target.width]
     net = Network(layers, recipe.activation, recipe.cost, None, device, recipe.precision, seed=seed, threads=threads)
     if isinstance(encoder, matrix.MatrixEncoder):
-        net.scaling = matrix.input_scaling(prepared.examples.take(rows).x, prepared.image)
+        matrix.set_scaling(net, prepared.examples.take(rows), prepared.image)
     return Predictor(net, encoder, target, recipe)
 
 
@@ -138,68 +158,20 @@ def _note_rows(predictor: Predictor, prepared: Prepared) -> Examples | None:
     """Record which rows are trained on, and return the others."""
     trained = np.zeros(len(prepared.examples.y), bool)
     trained[prepared.training] = True
-    record = Seen.of(holding.row_hashes(*prepared.examples), trained)
+    record = Seen.of(holding.row_hashes(prepared.examples), trained)
     predictor.seen = (*(earlier for earlier in predictor.seen if earlier.digest != record.digest), record)
     return None if trained.all() else prepared.examples.take(np.flatnonzero(~trained))
 
 
-def _describe(prepared: Prepared, say: Callable[[str], object]) -> None:
+def _describe(prepared: Prepared, by_default: bool, say: Callable[[str], object], verbose: bool) -> None:
     target = prepared.target
+    if by_default and prepared.columns:
+        say(f"Target: {quoted(target.name)}, the last column (--target chooses another)")
     classes = f" among {listed(target.labels, 10)}" if isinstance(target, Classes) else ""
     override = "" if prepared.reason.startswith("as ") else "; --task overrides"
     say(f"Task: {target.task} of {quoted(target.name)}{classes} ({prepared.reason}{override})")
     if prepared.columns:
         say("\n".join(["Columns:", *column_lines(prepared.columns)]))
-
-
-def _fit(
-    predictor: Predictor,
-    prepared: Prepared,
-    held_out: Examples | None,
-    began: float,
-    curves: bool,
-    checkpoint: str | os.PathLike[str] | None,
-    carry_on: bool,
-    say: Callable[[str], object],
-    progress: bool,
-) -> Report:
-    recipe: Any = predictor.recipe
-    net, target, examples, rows = predictor.attach(), predictor.target, prepared.examples, prepared.training
-    watched, aside = held_out if curves else None, rows[:0]
-    if recipe.patience:
-        share = min(_VALIDATION_SHARE, _VALIDATION_ROWS / len(rows))
-        rows, aside = holding.split(rows, examples.y if isinstance(target, Classes) else None, share, net.seed)
-        watched = examples.take(aside) if len(aside) else watched
-    if watched and isinstance(target, Classes):
-        watched = watched.take(np.flatnonzero(watched.y >= 0))
-    counts = {"training": len(rows), "validation": len(aside), "test": len(held_out.y) if held_out else 0}
-    say("Rows: " + ", ".join(f"{count:,} for {role}" for role, count in counts.items() if count))
-    say(
-        f"Network: {'-'.join(map(str, net.layers))}, {recipe.activation or 'linear'}, {recipe.cost}, on {net.device} "
-        f"in {net.precision}; {recipe.optimizer} at {recipe.lr:g}, batches of {recipe.batch_size:,}, dropout "
-        f"{recipe.dropout:g}, {'up to ' * bool(len(aside))}{counted(recipe.epochs, 'epoch')}"
-    )
-    ours = isinstance(predictor.encoder, TableEncoder) and isinstance(examples.x, np.ndarray)
-    x, y = examples.squeeze(rows) if ours else examples.take(rows)
-    ready = time.perf_counter()
-    history = net.fit(
-        x,
-        target.for_network(y),
-        recipe.epochs,
-        recipe.batch_size,
-        recipe.make_optimizer(),
-        recipe.l2,
-        validation=(watched.x, target.for_network(watched.y)) if watched and len(watched.y) else None,
-        dropout=recipe.dropout if len(net.layers) > 2 else 0.0,
-        schedule=recipe.make_schedule(len(rows)),
-        early_stopping=EarlyStopping("cost", recipe.patience) if len(aside) else None,
-        progress=progress,
-        checkpoint=checkpoint,
-        resume=carry_on,
-    )
-    seconds = {"reading": ready - began, "training": time.perf_counter() - ready}
-    score = predictor.score(held_out) if held_out else None
-    kept = f", keeping epoch {history.best_epoch}" if history.best_epoch else ""
-    say(f"Trained: {counted(len(history.cost), 'epoch')} in {seconds['training']:.1f} s{kept}")
-    say(f"Test: {score} that were not trained on" if score else "Test: no rows were held out")
-    return Report(prepared.columns, counts, history, score, seconds)
+    for column in prepared.columns:
+        if column.warning and not (verbose and column.use in ("number", "date")):  # those are in the column's line
+            warnings.warn(column.warning, stacklevel=3)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from gpubp import inputs
-from gpubp.readers import arrays, delimited, files, frames, query
+from gpubp.readers import arrays, delimited, files, frames, idx, libsvm, numpy_files, query
 from gpubp.readers.arrays import Arrays
 from gpubp.readers.hints import Hints
 from gpubp.tables.table import Table
+from gpubp_kernels.backend import is_sparse
 
 __all__ = ["Arrays", "Dataset", "Hints", "read"]
 
 Dataset = Table | Arrays
 
 _NOT_READ = {
-    b"\x93NUMPY": "a single NumPy array; save inputs and targets together with numpy.savez(path, X=..., y=...)",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
     b"\x80\x04\x95": "a pickle, which is never loaded; save the data as CSV, Parquet or .npz",
     b"\x80\x05\x95": "a pickle, which is never loaded; save the data as CSV, Parquet or .npz",
@@ -36,12 +36,13 @@ def read(data: Any, hints: Hints, test_only: bool = False) -> list[Dataset]:
         return [frames.from_frame(data)]
     if not isinstance(data, str | os.PathLike):
         x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
-        return [arrays.from_arrays(inputs.as_array("the data", x), None if y is None else np.asarray(y), "the data")]
+        x = x.tocsr() if is_sparse(x) else inputs.as_array("the data", x)
+        return [arrays.from_arrays(x, None if y is None else np.asarray(y), "the data")]
     if data == "digits":
         return [arrays.read_digits()]
     path = Path(data)
     if path.is_dir():
-        return list(arrays.read_idx_folder(path, test_only))
+        return _read_folder(path, hints, test_only)
     head = b""
     if path.is_file():  # a pipe can be read only once, and is taken for text
         with files.opened(path) as file:
@@ -49,13 +50,23 @@ def read(data: Any, hints: Hints, test_only: bool = False) -> list[Dataset]:
     if path.suffix.lower() in (".xlsx", ".ods"):
         raise ValueError(f"{path} is a spreadsheet; save it as CSV")
     if head.startswith((b"PK\3\4", b"PK\5\6")) or path.suffix.lower() == ".npz":
-        return list(arrays.read_npz(path, test_only, hints.array))
+        return list(numpy_files.read_npz(path, test_only, hints.array))
+    if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
+        return [numpy_files.read_npy(path, hints.array)]
     if head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
         return [query.read_parquet(path, hints.verbatim)]
     for magic, what in _NOT_READ.items():
         if head.startswith(magic):
             raise ValueError(f"{path} is {what}")
     text = files.read_text(path, hints.encoding)
-    if hints.separator is None and arrays.is_libsvm(text):
-        return [arrays.read_libsvm(text, path)]
+    if hints.separator is None and libsvm.is_libsvm(text):
+        return [libsvm.read_libsvm(text, path)]
     return [delimited.read_delimited(text, path, hints)]
+
+
+def _read_folder(folder: Path, hints: Hints, test_only: bool) -> list[Dataset]:
+    if parts := idx.read_idx_folder(folder, test_only):
+        return list(parts)
+    if any(folder.glob("*.npy")):
+        return list(numpy_files.read_npy_folder(folder, test_only, hints.array))
+    raise ValueError(f"{folder} is a folder with neither IDX files, such as train-images-idx3-ubyte, nor .npy files")

@@ -3,7 +3,9 @@
 import csv
 import re
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from gpubp.tables.numbers import ambiguity, shown_mark, spelled
 from gpubp.tables.table import Cells, Table, counted, quoted, unique_names
 from gpubp_kernels.backend import HostArray
 
+_WIDE = 1000  # columns
 _BLOCK = 1 << 20  # characters
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|summe|gesamt|totale|average|mean)\s*:?\s*", re.IGNORECASE)
 
@@ -27,38 +30,23 @@ def read_delimited(text: str, source: object, hints: Hints) -> Table:
 
 
 def _read(text: str, hints: Hints) -> Table:
-    import duckdb
-
     separator = hints.separator
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         separator, text = separator or declared[1], text[declared.end() - 1 :]
     found = layout.find_layout(text, separator, hints.header, hints.names)
-    if not found.sample:
-        raise ValueError("it has no rows of data")
-    names = unique_names(found.header or [""] * found.width)
-    start = 0
+    header = found.header or [""] * found.width
+    names, marks, start = unique_names(header), _decimal_marks(found, hints), 0
     for _ in range(found.skip):
-        start = text.index("\n", start) + 1
-    marks, verbatim = _decimal_marks(found, hints), query.positions(names, hints.verbatim)
+        start = text.find("\n", start) + 1 or len(text)
     with tempfile.TemporaryDirectory(prefix="gpubp-") as folder:
-        copy = Path(folder, "table.csv")
-        try:
-            if found.separator == " ":  # runs of spaces are one separator, which DuckDB cannot be told
-                _write_tidy(text[start:], found, copy)
-            else:
-                _write_plain(text, start, copy)
-            columns = _scan(copy, found.separator, marks, verbatim)
-        except duckdb.InvalidInputException:
-            _write_tidy(text[start:], found, copy)
-            columns = _scan(copy, found.separator, marks, verbatim)
+        scan = _scan_cells if found.width > _WIDE else _scan_rows
+        columns = scan(text, start, found, marks, query.positions(names, hints.verbatim), Path(folder, "table.csv"))
     columns = _without_filler(columns, found.notes)
-    unnamed = [not name.strip() for name in found.header or [""] * found.width]
-    while len(columns) > max(1, hints.width) and unnamed[len(columns) - 1] and _blank(columns[-1]).all():
+    while len(columns) > max(1, hints.width) and not header[len(columns) - 1].strip() and _blank(columns[-1]).all():
         columns.pop()
-    if found.header is None and hints.header is None:
+    if found.header is None and hints.header is None and not hints.width:
         found.notes.append("found no header, so the columns are column0, column1 and so on (--header yes overrides)")
-    named = {name: replace(cells, decimal=mark) for name, cells, mark in zip(names, columns, marks, strict=False)}
-    return Table(named, found.header is not None, found.notes)
+    return Table(dict(zip(names, columns, strict=False)), found.header is not None, found.notes)
 
 
 def _decimal_marks(found: layout.Layout, hints: Hints) -> list[str | None]:
@@ -80,52 +68,61 @@ def _decimal_marks(found: layout.Layout, hints: Hints) -> list[str | None]:
     return [mark or overall for mark in own]
 
 
-def _scan(path: Path, separator: str, marks: Sequence[str | None], verbatim: set[int]) -> list[Cells]:
-    columns = ", ".join(f"c{j}: 'VARCHAR'" for j in range(len(marks)))
-    source = (
-        f"read_csv(getvariable('path'), columns = {{{columns}}}, delim = chr({ord(separator)}), quote = '\"', "
-        "escape = '\"', header = false, auto_detect = false, hive_partitioning = false)"
-    )
-    numbers = [query.number_in(f"c{j}", mark) for j, mark in enumerate(marks)]
-    with query.connected(path) as database:
-        return query.fetch(database, source, numbers, verbatim)
+def _scan_rows(
+    text: str, start: int, found: layout.Layout, marks: Sequence[str | None], verbatim: set[int], copy: Path
+) -> list[Cells]:
+    """DuckDB reads a UTF-8 `copy` of the text from `start`. If that is not strict CSV, it reads a tidied one."""
+    if found.separator != " ":  # runs of spaces are one separator, which DuckDB cannot be told
+        end = len(text)
+        while text.endswith("\n", start, end):
+            end -= 1
+        with copy.open("wb") as plain:
+            plain.writelines(text[first : min(first + _BLOCK, end)].encode() for first in range(start, end, _BLOCK))
+        with suppress(query.NotStrictError):
+            return query.read_csv(copy, found.separator, marks, verbatim)
+    with copy.open("w", encoding="utf-8", newline="") as tidy:
+        csv.writer(tidy, lineterminator="\n").writerows(_tidy_rows(text[start:], found))
+    return query.read_csv(copy, ",", marks, verbatim)
 
 
-def _write_plain(text: str, start: int, path: Path) -> None:
-    """From `start` to the last line that is not empty, with no second copy in memory."""
-    end = len(text)
-    while text.endswith("\n", start, end):
-        end -= 1
-    with path.open("wb") as file:
-        for first in range(start, end, _BLOCK):
-            file.write(text[first : min(first + _BLOCK, end)].encode())
+def _scan_cells(
+    text: str, start: int, found: layout.Layout, marks: Sequence[str | None], verbatim: set[int], copy: Path
+) -> list[Cells]:
+    """A wide table goes to DuckDB as one long column, since its time to plan a query grows faster than the width."""
+    originals: dict[int, list[str]] = {j: [] for j in verbatim}
+    with copy.open("w", encoding="utf-8", newline="") as file:
+        for row in _tidy_rows(text[start:], found):
+            file.write('"' + "\0".join(row).replace('"', '""').replace("\0", '"\n"') + '"\n')
+            for j, kept in originals.items():
+                kept.append(row[j])
+    (cells,) = query.read_csv(copy, ",", Counter(marks).most_common(1)[0][:1], ())
+    return [
+        replace(cells.take(np.arange(j, len(cells), found.width)), originals=originals.get(j))
+        for j in range(found.width)
+    ]
 
 
-def _write_tidy(body: str, found: layout.Layout, path: Path) -> None:
-    """Write strict CSV, without blank lines, comments or a footer, or name the line that cannot be a row."""
+def _tidy_rows(body: str, found: layout.Layout) -> Iterator[list[str]]:
+    """Rows of the table's width, without blank lines, comments or a footer. Names the line that cannot be a row."""
     width, footer, last = found.width, None, 0
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=found.separator, lineterminator="\n")
-        try:
-            for cells, end in layout.rows_of(body, found.separator):
-                last = end
-                if len(cells) == width and not footer:
-                    writer.writerow(cells)
-                    continue
-                line = found.skip + end - "".join(cells).count("\n")
-                if len(cells) != width and cells[0].startswith("#"):
-                    continue
-                shown = quoted(found.separator.join(cells))
-                problem = f"line {line:,} has {counted(len(cells), 'cell')}, where other rows have {width}: {shown}"
-                if len(cells) == 1 and width > 1 and "\n" not in cells[0]:
-                    footer = footer or problem
-                    continue
-                short = len(cells) < width and found.separator != "\t"  # editors trim the tabs at a line's end
-                if footer or short or "".join(cells[width:]).strip():
-                    raise ValueError(f"{footer or problem}. Mend it, or give the separator with --separator")
-                writer.writerow([*cells, *[""] * width][:width])
-        except csv.Error:
-            raise ValueError(f"a cell after line {found.skip + last} never ends; look for an unclosed quote") from None
+    try:
+        for cells, last in layout.rows_of(body, found.separator):
+            if len(cells) == width and not footer:
+                yield cells
+                continue
+            if len(cells) != width and cells[0].startswith("#"):
+                continue
+            line, shown = found.skip + last - "".join(cells).count("\n"), quoted(found.separator.join(cells))
+            problem = f"line {line:,} has {counted(len(cells), 'cell')}, where other rows have {width:,}: {shown}"
+            if len(cells) == 1 and width > 1 and "\n" not in cells[0]:
+                footer = footer or problem
+                continue
+            short = len(cells) < width and found.separator != "\t"  # editors trim the tabs at a line's end
+            if footer or short or "".join(cells[width:]).strip():
+                raise ValueError(f"{footer or problem}. Mend it, or give the separator with --separator")
+            yield [*cells, *[""] * width][:width]
+    except csv.Error:
+        raise ValueError(f"a cell after line {found.skip + last} never ends; look for an unclosed quote") from None
     if footer:
         found.notes.append(f"skipped the end of the file, as {footer}")
 
@@ -141,6 +138,8 @@ def _without_filler(columns: list[Cells], notes: list[str]) -> list[Cells]:
         if empty.any():
             empty &= _blank(cells)
     keep = np.flatnonzero(~empty)
+    if len(keep) and (within := np.flatnonzero(empty[: keep[-1]])).size:
+        notes.append(f"skipped {counted(len(within), 'row')} in which every cell is empty, from row {within[0] + 1:,}")
     for cells in columns[:2] if len(keep) > 2 else ():
         code = cells.codes[keep[-1]]
         if code >= 0 and _TOTAL.fullmatch(cells.words[code]) and cells.counts()[code] == 1:

@@ -2,18 +2,29 @@
 
 import gzip
 import io
+import math
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Literal
+
+import numpy as np
+
+from gpubp_kernels.backend import HostArray
 
 MAX_ARRAY_BYTES = 64 << 30
+MAX_ROW_VALUES = 1 << 26
 MAX_TEXT_BYTES = 4 << 30
 MAX_EXPANSION = 1032  # the most that deflate can do
-_ENCODINGS = ("utf-8", "windows-1252")
+_ENCODINGS = ("utf-8", "windows-1252", "latin-1")  # after any that a byte-order mark names
+_CONTROLS = re.compile("[\x01-\x08\x0e-\x19]")
 _GZIP = b"\x1f\x8b"
 _BLOCK = 1 << 20
+
+Stream = IO[bytes] | gzip.GzipFile
+Order = Literal["C", "F"]
 
 
 def is_gzip(path: Path) -> bool:
@@ -21,8 +32,13 @@ def is_gzip(path: Path) -> bool:
         return file.read(2) == _GZIP
 
 
+def most_bytes(path: Path) -> int:
+    """What `opened` could give at most."""
+    return path.stat().st_size * (MAX_EXPANSION if is_gzip(path) else 1)
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def opened(path: Path) -> Iterator[Stream]:
     """The file's bytes, through gzip if they are compressed. It may be a pipe."""
     with path.open("rb") as file:
         try:
@@ -31,7 +47,7 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
             raise ValueError(f"{path} is damaged or cut short: {error}") from None
 
 
-def read_up_to(file: IO[bytes] | io.BufferedIOBase, size: int) -> bytes:
+def _read_up_to(file: Stream, size: int) -> bytes:
     """Memory grows with the bytes that are really there, whatever `size` is."""
     payload = io.BytesIO()
     while block := file.read(min(_BLOCK, size - payload.tell())):
@@ -39,13 +55,27 @@ def read_up_to(file: IO[bytes] | io.BufferedIOBase, size: int) -> bytes:
     return payload.getvalue()
 
 
-def check_array_size(source: object, shape: tuple[int, ...], size: int, available: int) -> None:
-    """Refuse what a header claims before any memory is spent on it."""
-    claim = f"its header claims an array of shape {shape!s:.80}"
-    if size > available or any(not 0 <= length < 2**32 for length in shape):
-        raise ValueError(f"{source} is damaged or cut short: {claim}, which the file cannot hold")
-    if size > MAX_ARRAY_BYTES:
-        raise ValueError(f"{source} is too large: {claim}, and the limit is {MAX_ARRAY_BYTES >> 30} GiB")
+def claimed_bytes(source: object, dtype: np.dtype[Any], shape: tuple[int, ...], available: int) -> int:
+    """The size of the array that a header claims, which is refused before any memory is spent on it."""
+    # An axis of length 0 must not let the others claim what they like.
+    if math.prod(max(1, length) for length in shape[1:]) > MAX_ROW_VALUES or min(shape, default=0) < 0:
+        raise ValueError(f"{source} is damaged or too large: its header claims an array of shape {shape!s:.80}")
+    if (size := math.prod(shape) * dtype.itemsize) > available or max(shape, default=0) > max(
+        available, MAX_ROW_VALUES
+    ):
+        raise ValueError(f"{source} is damaged or cut short: it cannot hold an array of shape {shape!s:.80}")
+    return size
+
+
+def read_array(
+    file: Stream, source: object, dtype: np.dtype[Any], shape: tuple[int, ...], available: int, order: Order = "C"
+) -> HostArray:
+    """The rest of `file`, which has at most `available` bytes, as the array that its header claims."""
+    if (size := claimed_bytes(source, dtype, shape, available)) > MAX_ARRAY_BYTES:
+        raise ValueError(f"{source} holds more than {MAX_ARRAY_BYTES >> 30} GiB: save it as an uncompressed .npy file")
+    if len(payload := _read_up_to(file, size + 1)) != size:
+        raise ValueError(f"{source} is damaged or cut short: its header claims {size:,} bytes of data")
+    return np.frombuffer(payload, dtype).reshape(shape, order=order)
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -54,7 +84,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
     with opened(path) as file:
         oversize = path.stat().st_size > MAX_TEXT_BYTES
-        if oversize or len(payload := read_up_to(file, MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
+        if oversize or len(payload := _read_up_to(file, MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
             raise ValueError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text; save it as Parquet or .npy")
     try:
         text = (
@@ -63,4 +93,6 @@ def read_text(path: Path, encoding: str | None) -> str:
     except UnicodeError as error:
         raise ValueError(f"{path} is not text in {encoding}: {error}") from None
     text = (text or "").removeprefix("\N{BYTE ORDER MARK}")
+    if 100 * len(_CONTROLS.findall(head := text[:4096])) > 3 * len(head):
+        raise ValueError(f"{path} is not text, nor in another format that gpubp reads")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -19,7 +19,7 @@ class Hints:
     names: tuple[str, ...] = ()  # columns that a header should hold
     verbatim: tuple[str | int, ...] = ()  # columns whose cells are needed as they are written
     width: int = 0  # an unnamed, empty last column is a trailing separator only beyond this many
-    array: str | None = None  # the name of the targets in an .npz file
+    array: str | None = None  # the targets of NumPy's files: the name of an array, or an .npy file
 
     def __post_init__(self) -> None:
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):

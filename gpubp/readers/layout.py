@@ -83,7 +83,7 @@ def _separator(head: str, given: str | None) -> tuple[str, int]:
         if widths:
             width = Counter(reversed(widths[len(widths) // 2 :])).most_common(1)[0][0]
             share = widths.count(width) / len(widths) - 0.5 * (separator == " ")
-            fits.append((round(share, 1) if width > 1 else 0.05, separator, width))
+            fits.append((share if width > 1 else 0.05, separator, width))
     if not fits:
         raise ValueError("it has a cell that never ends; look for an unclosed quote" if head.strip() else "it is empty")
     return max(fits, key=lambda fit: fit[0])[1:]

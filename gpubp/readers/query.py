@@ -1,6 +1,7 @@
 """Columns out of DuckDB. Users' text never enters a query: columns go by position, and paths as parameters."""
 
 import glob
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,15 +15,74 @@ from gpubp_kernels.backend import HostArray
 
 MAX_CELLS = 1 << 32
 _MANY_WORDS = 50_000  # with fewer, queries for each column would take longer than Python does
+_NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)")
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "temp_directory": "",
+    "disabled_optimizers": "common_subexpressions",  # it takes seconds over a thousand columns
 }
 
 
+class NotStrictError(ValueError):
+    """A file has a row of another width than the rest, or a stray quote."""
+
+
+def positions(names: Sequence[str], wanted: Sequence[str | int]) -> set[int]:
+    return {position for column in wanted if (position := find_column(names, column)) is not None}
+
+
+def read_csv(path: Path, separator: str, marks: Sequence[str | None], verbatim: Collection[int]) -> list[Cells]:
+    """A UTF-8 file without a header, whose columns have these decimal `marks`."""
+    import duckdb
+
+    columns = ", ".join(f"c{j}: 'VARCHAR'" for j in range(len(marks)))
+    source = (
+        f"read_csv(getvariable('path'), columns = {{{columns}}}, delim = chr({ord(separator)}), quote = '\"', "
+        "escape = '\"', header = false, auto_detect = false, hive_partitioning = false)"
+    )
+    try:
+        with _connected(path) as database:
+            found = _fetch(database, source, [_number_in(f"c{j}", mark) for j, mark in enumerate(marks)], verbatim)
+    except duckdb.InvalidInputException as error:
+        raise NotStrictError(f"{error!s:.150}") from None
+    return [replace(cells, decimal=mark) for cells, mark in zip(found, marks, strict=True)]
+
+
+def read_parquet(path: Path, verbatim: Sequence[str | int]) -> Table:
+    import duckdb
+
+    try:
+        with _connected(path) as database:
+            return _parquet_table(database, path, verbatim)
+    except (duckdb.Error, UnicodeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a Parquet file: {error!s:.150}") from None
+
+
+def _parquet_table(database: Any, path: Path, verbatim: Sequence[str | int]) -> Table:
+    reader = "read_parquet(getvariable('path'), hive_partitioning = false)"
+    schema = database.execute(f"DESCRIBE FROM {reader}").fetchall()
+    (rows,) = database.execute(f"SELECT count(*) FROM {reader}").fetchone()
+    if len(schema) > MAX_COLUMNS or rows * len(schema) > MAX_CELLS:
+        raise ValueError(
+            f"{path} has {rows:,} rows of {len(schema):,} columns; the limits are {MAX_COLUMNS:,} columns "
+            f"and {MAX_CELLS:,} cells"
+        )
+    names, kinds = unique_names(column[0] for column in schema), [column[1] for column in schema]
+    as_written = positions(names, verbatim)
+    plain = [j for j, kind in enumerate(kinds) if _NUMERIC.fullmatch(kind) and j not in as_written]
+    values = _select(database, [f"coalesce(#{j + 1}::DOUBLE, 'nan')" for j in plain], reader)
+    columns = dict(zip(plain, map(Cells.of_numbers, values), strict=True))
+    others = [j for j in range(len(names)) if j not in columns]
+    source = f"(SELECT {', '.join(f'#{j + 1}::VARCHAR AS c{k}' for k, j in enumerate(others))} FROM {reader})"
+    numbers = [_number_in(f"c{k}", None) for k in range(len(others))]
+    fetched = _fetch(database, source, numbers, {k for k, j in enumerate(others) if j in as_written})
+    columns |= dict(zip(others, fetched, strict=True))
+    return Table({name: columns[j] for j, name in enumerate(names)})
+
+
 @contextmanager
-def connected(path: Path) -> Iterator[Any]:
+def _connected(path: Path) -> Iterator[Any]:
     """A database in memory, in which `getvariable('path')` is that one file."""
     import duckdb
 
@@ -32,7 +92,7 @@ def connected(path: Path) -> Iterator[Any]:
         yield database
 
 
-def number_in(text: str, decimal: str | None) -> str:
+def _number_in(text: str, decimal: str | None) -> str:
     """An expression for the plain number in the column `text`. Failed casts are slow, so words are not tried.
 
     A cast would read 1_2 as 12; and where commas are decimal, a point may group thousands.
@@ -42,12 +102,13 @@ def number_in(text: str, decimal: str | None) -> str:
     return f"if({text} < ':' AND NOT contains({text}, '_'), try_cast({text} AS DOUBLE), NULL)"
 
 
-def fetch(database: Any, source: str, numbers: Sequence[str], verbatim: Collection[int]) -> list[Cells]:
+def _fetch(database: Any, source: str, numbers: Sequence[str], verbatim: Collection[int]) -> list[Cells]:
     """The cells of `source`, whose columns are c0, c1, ...; `numbers` are the expressions that read them as numbers.
 
     One scan sorts each cell into a number n or a word w. A `verbatim` column keeps the text of its numbers too.
     """
-    width = range(len(numbers))
+    if not (width := range(len(numbers))):
+        return []
     read = ", ".join(f"{number} AS n{j}" for j, number in enumerate(numbers))
     sorted_out = ", ".join(
         f"if(isfinite(n{j}), n{j}, 'nan') AS n{j}, "
@@ -70,7 +131,7 @@ def fetch(database: Any, source: str, numbers: Sequence[str], verbatim: Collecti
             cells = Cells.of_words(values, rows, np.ma.getdata(text)[rows].tolist())
             cells = replace(cells, originals=np.ma.filled(text, "")) if j in verbatim else cells
         else:
-            cells = Cells(values, np.broadcast_to(np.int32(-1), len(values)), [])
+            cells = Cells.of_numbers(values)
         columns.append(cells)
     return columns
 
@@ -91,35 +152,7 @@ def _coded(database: Any, j: int, numbers: HostArray) -> Cells:
     return replace(cells, originals=np.array([*words, ""], object)[codes])
 
 
-def _select(database: Any, expressions: Sequence[str]) -> list[Any]:
+def _select(database: Any, expressions: Sequence[str], source: str = "cells") -> list[Any]:
     if not expressions:
         return []
-    return list(database.execute(f"SELECT {', '.join(expressions)} FROM cells").fetchnumpy().values())
-
-
-def positions(names: Sequence[str], wanted: Sequence[str | int]) -> set[int]:
-    return {position for column in wanted if (position := find_column(names, column)) is not None}
-
-
-def read_parquet(path: Path, verbatim: Sequence[str | int]) -> Table:
-    import duckdb
-
-    reader = "read_parquet(getvariable('path'), hive_partitioning = false)"
-    try:
-        with connected(path) as database:
-            schema = database.execute(f"DESCRIBE FROM {reader}").fetchall()
-            (rows,) = database.execute(f"SELECT count(*) FROM {reader}").fetchone()
-            if len(schema) > MAX_COLUMNS or rows * len(schema) > MAX_CELLS:
-                raise ValueError(
-                    f"{path} has {rows:,} rows of {len(schema):,} columns; the limits are {MAX_COLUMNS:,} columns "
-                    f"and {MAX_CELLS:,} cells"
-                )
-            names = unique_names(column[0] for column in schema)
-            numbers = [
-                {"BOOLEAN": "NULL::DOUBLE", "VARCHAR": number_in(f"c{j}", None)}.get(kind, f"try_cast(c{j} AS DOUBLE)")
-                for j, (_, kind, *_) in enumerate(schema)
-            ]
-            source = f"{reader} AS t({', '.join(f'c{j}' for j in range(len(names)))})"
-            return Table(dict(zip(names, fetch(database, source, numbers, positions(names, verbatim)), strict=True)))
-    except duckdb.Error as error:
-        raise ValueError(f"{path} is damaged, or is not a Parquet file: {error!s:.150}") from None
+    return list(database.execute(f"SELECT {', '.join(expressions)} FROM {source}").fetchnumpy().values())

@@ -55,4 +55,4 @@ def indices(cells: Cells, levels: Sequence[str]) -> HostArray:
     per_word = [
         exact[key] if (key := exact_key(word)) in exact else loose.get(loose_key(key), UNKNOWN) for word in cells.words
     ]
-    return np.array([*per_word, exact.get(MISSING, UNKNOWN)], np.int64)[cells.codes]
+    return np.array([*per_word, exact.get(MISSING, UNKNOWN)], np.int32)[cells.codes]

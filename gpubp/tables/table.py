@@ -49,6 +49,8 @@ def number_text(value: float) -> str:
 
 def quoted(text: object) -> str:
     """A user's text for a message: short, and without control characters."""
+    if isinstance(text, int | float):
+        return str(text)
     text = str(text)
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
@@ -93,10 +95,10 @@ class Cells:
 
     @staticmethod
     def of_numbers(values: Any) -> Cells:
-        numbers = np.array(values, np.float64)
-        infinite = np.isinf(numbers)
-        numbers[infinite] = np.nan
-        return Cells(numbers, np.where(infinite, np.int32(0), np.int32(-1)), ["infinity"] if infinite.any() else [])
+        numbers = np.asarray(values, np.float64)
+        if not (infinite := np.isinf(numbers)).any():
+            return Cells(numbers, np.broadcast_to(np.int32(-1), len(numbers)), [])
+        return Cells(np.where(infinite, np.nan, numbers), infinite.astype(np.int32) - 1, ["infinity"])
 
     @staticmethod
     def of_words(numbers: HostArray, rows: HostArray, texts: Sequence[str]) -> Cells:
@@ -111,7 +113,10 @@ class Cells:
     def take(self, rows: HostArray) -> Cells:
         """Those rows, with only the words that they use."""
         codes, words = self.codes[rows], self.words
-        if words:
+        if len(words) > 8 * len(codes):
+            used, renumbered = np.unique(np.append(codes, -1), return_inverse=True)
+            codes, words = (renumbered[:-1] - 1).astype(np.int32), [words[code] for code in used[1:].tolist()]
+        elif words:
             used = np.flatnonzero(np.bincount(codes + 1, minlength=len(words) + 1)[1:])
             renumber = np.full(len(words) + 1, -1, np.int32)
             renumber[used] = np.arange(len(used))
@@ -125,11 +130,11 @@ class Cells:
     def all_words(self) -> Cells:
         """The same cells, with the plain numbers among the words."""
         plain = ~np.isnan(self.numbers)
-        values, inverse = np.unique(self.numbers[plain], return_inverse=True)
-        codes = self.codes.copy()
-        codes[plain] = inverse + len(self.words)
+        values = np.unique(self.numbers[plain])
+        codes = np.searchsorted(values, self.numbers).astype(np.int32) + len(self.words)
+        codes = np.where(plain, codes, self.codes)
         words = [*self.words, *map(number_text, values.tolist())]
-        return replace(self, numbers=np.full(len(self), np.nan), codes=codes, words=words)
+        return replace(self, numbers=np.broadcast_to(np.nan, len(self)), codes=codes, words=words)
 
     def counts(self) -> HostArray:
         """How often each word occurs."""

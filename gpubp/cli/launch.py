@@ -1,0 +1,29 @@
+"""Whether mpiexec or srun started this process as one of several ranks. MPI is imported only if so."""
+
+import os
+import sys
+from typing import Any
+
+from gpubp.extras import require
+
+_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")  # Open MPI, MPICH and its kin, Slurm
+
+
+def communicator() -> Any:
+    """All the ranks, or None for a process on its own."""
+    launched = next((int(os.environ[name]) for name in _SIZES if name in os.environ), 1)
+    if launched == 1:
+        return None
+    world = require("mpi4py.MPI", f"training on {launched} ranks").COMM_WORLD
+    if world.size != launched:
+        raise ValueError(
+            f"{launched} ranks were started, but MPI sees {world.size}: launch with the mpiexec of the MPI that mpi4py "
+            "uses, or with srun --mpi=pmix or pmi2"
+        )
+    return world
+
+
+def is_follower() -> bool:
+    """Whether this is another rank than 0, which speaks for all."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and bool(mpi.COMM_WORLD.rank)

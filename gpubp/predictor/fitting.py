@@ -1,0 +1,75 @@
+"""A recipe as a call to `Network.fit`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubp.history import History
+from gpubp.predictor import holdout
+from gpubp.predictor.examples import Examples
+from gpubp.predictor.predictor import Predictor
+from gpubp.predictor.preparation import Prepared
+from gpubp.predictor.target import Classes
+from gpubp.stopping import EarlyStopping
+from gpubp.tables.encoder import TableEncoder
+from gpubp.tables.table import counted
+
+_VALIDATION_SHARE, _VALIDATION_ROWS = 0.1, 20_000
+
+
+class Plan(NamedTuple):
+    training: Examples
+    watched: Examples | None  # scored after each epoch
+    stops_early: bool  # on `watched`, which then came out of the training rows
+
+    @property
+    def counts(self) -> dict[str, int]:
+        validation = len(self.watched.y) if self.watched and self.stops_early else 0
+        return {"training": len(self.training.y), "validation": validation}
+
+
+def plan(predictor: Predictor, prepared: Prepared, watched: Examples | None) -> Plan:
+    """Divide the training rows, and spend `prepared`. Without early stopping, `watched` are the rows to watch."""
+    examples, rows, stops_early = prepared.examples, prepared.training, False
+    classes = examples.y if isinstance(predictor.target, Classes) else None
+    if predictor.recipe.patience:
+        share = min(_VALIDATION_SHARE, _VALIDATION_ROWS / len(rows))
+        rows, aside = holdout.split(rows, classes, share, predictor.network.seed)
+        if stops_early := bool(len(aside)):
+            watched = examples.take(aside)
+    if watched and classes is not None:  # a label that training did not have has no cost
+        watched = watched.take(np.flatnonzero(watched.y >= 0))
+    ours = isinstance(predictor.encoder, TableEncoder) and isinstance(examples.x, np.ndarray)
+    training = examples.squeeze(rows) if ours else examples.take(rows)
+    return Plan(training, watched.in_memory() if watched and len(watched.y) else None, stops_early)
+
+
+def describe(predictor: Predictor, plan: Plan) -> str:
+    recipe: Any = predictor.recipe
+    net, decay = predictor.network, f" with weight decay {recipe.weight_decay:g}" * (recipe.optimizer == "adamw")
+    return (
+        f"{'-'.join(map(str, net.layers))}, {recipe.activation or 'linear'}, {recipe.cost}, on {net.device} in "
+        f"{net.precision}\nRecipe: {recipe.optimizer} at {recipe.lr:g}{decay}, batches of {recipe.batch_size:,}, "
+        f"dropout {recipe.dropout:g}, {'up to ' * plan.stops_early}{counted(recipe.epochs, 'epoch')}"
+    )
+
+
+def fit(predictor: Predictor, plan: Plan, **conduct: Any) -> History:
+    """`conduct` goes to `Network.fit` as it is."""
+    recipe: Any = predictor.recipe
+    net, for_network = predictor.attach(), predictor.target.for_network
+    x, y, weight = plan.training._replace(y=for_network(plan.training.y)).weighted()
+    return net.fit(
+        x,
+        y,
+        recipe.epochs,
+        recipe.batch_size,
+        recipe.make_optimizer(),
+        recipe.l2,
+        sample_weight=weight,
+        validation=(plan.watched.x, for_network(plan.watched.y)) if plan.watched else None,
+        dropout=recipe.dropout if len(net.layers) > 2 else 0.0,
+        schedule=recipe.make_schedule(len(plan.training.y)),
+        early_stopping=EarlyStopping("cost", recipe.patience) if plan.stops_early else None,
+        **conduct,
+    )

@@ -1,0 +1,65 @@
+"""The command as real processes: what it imports, signals, and MPI ranks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from made_up import houses, write
+from processes import ENVIRONMENT, mpiexec, run_python
+from support import assert_close
+
+import gpubp
+
+TRAIN = ("-m", "gpubp", "train", "--device", "cpu", "--out", "m")
+
+
+def test_digits_imports_no_heavy_library(tmp_path):
+    job = run_python("-X", "importtime", *TRAIN, "--epochs", "1", "--json", cwd=tmp_path)
+    assert json.loads(job.stdout)["epochs"] == 1
+    imported = {line.rpartition("|")[2].strip() for line in job.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"sklearn", "pandas", "duckdb", "bs4", "matplotlib", "onnx", "cupy", "mpi4py"}
+
+
+def test_ranks_train_the_model_of_one_process(tmp_path):
+    table = write(tmp_path / "houses.csv", houses())
+    job = run_python(
+        *TRAIN, table, "--precision", "float64", "--epochs", "5", "--json", launcher=mpiexec(3), cwd=tmp_path
+    )
+    assert json.loads(job.stdout)["ranks"] == 3
+    assert job.stderr.count("Task:") == 1
+    alone = gpubp.train(table, precision="float64", epochs=5, device="cpu", verbose=False)
+    assert_close(gpubp.load(tmp_path / "m").weights, alone.network.weights, 1e-9)
+
+
+def test_a_failure_on_one_rank_ends_all(tmp_path):
+    write(tmp_path / "houses.csv", houses())
+    first = [*mpiexec(1), sys.executable, *TRAIN, "houses.csv", ":", "-n", "1"]
+    job = run_python(*TRAIN, "absent.csv", launcher=first, cwd=tmp_path)
+    assert (job.returncode, job.stderr.count("gpubp: error: absent.csv")) == (1, 1)
+    assert os.listdir(tmp_path) == ["houses.csv"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ctrl_c_leaves_a_run_that_one_process_can_finish(ranks, tmp_path):
+    command = [*(mpiexec(ranks) if ranks > 1 else ()), sys.executable, *TRAIN, "--epochs", "100000"]
+    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background shell ignores it
+    settings = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "preexec_fn": default}
+    with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, **settings) as job:
+        try:
+            while job.poll() is None and not (tmp_path / "m.partial").exists():
+                time.sleep(0.02)
+            job.send_signal(signal.SIGINT)
+            complaint = job.communicate(timeout=60)[1]
+        finally:
+            job.kill()
+    assert complaint.count("gpubp: interrupted") == 1
+    assert job.returncode == 130
+    epochs = gpubp.load(tmp_path / "m.partial").epochs + 2
+    resumed = run_python(*TRAIN, "--resume", "--epochs", epochs, "--json", cwd=tmp_path)
+    assert json.loads(resumed.stdout)["total_epochs"] == epochs
