@@ -1,6 +1,5 @@
 """The chart of the named workloads."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ _COLOURS = {"gpubp": "#0072b2", "jax": "#e69f00", "torch": "#cc79a7", "sklearn":
 _BAR = 0.2
 
 
-def draw(rows: list[Row], names: Mapping[str, str], machine: dict[str, Any], path: Path) -> None:
+def draw(rows: list[Row], machine: dict[str, Any], path: Path) -> None:
     """Each library's best speed over that of the fastest peer, with the target as a tick."""
     figure = new_figure(8, 1.3 + 0.62 * len(rows))
     axes, legend = figure.subplots(), {}
@@ -22,7 +21,7 @@ def draw(rows: list[Row], names: Mapping[str, str], machine: dict[str, Any], pat
             times = [figures["median"] for name, figures in row["times"].items() if peers.library(name) == library]
             if times:
                 y = place + (lane - 1.5) * _BAR
-                legend[names.get(library, library)] = axes.barh(y, best / min(times), 0.9 * _BAR, color=colour)
+                legend[peers.TITLES[library]] = axes.barh(y, best / min(times), 0.9 * _BAR, color=colour)
         y = place - 1.5 * _BAR
         (target,) = axes.plot(row["target"], y, "k|", markersize=13, markeredgewidth=1.5)
         spot = max(row["speedup"], row["target"]), y

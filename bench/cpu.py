@@ -1,7 +1,6 @@
 """Race gpubp against JAX, PyTorch, scikit-learn and ONNX Runtime on this machine's CPU."""
 
 import argparse
-import datetime
 import secrets
 import sys
 import time
@@ -58,9 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     settings = Settings(options.peers, options.images, options.seed, options.shapes, options.quick, options.toy)
     results, here, sound = record.Record(options.out), machine.describe(record.PACKAGES), True
     print(machine.summary(here))
-    if results.contents.get("machine") != here:  # figures from two machines never share a file
-        results.restart(machine=here)
-    stamp = {"commit": record.commit(), "date": str(datetime.date.today())}
+    results.keep_if(machine=here)
+    stamp = record.stamp()
     for part in options.parts or PARTS:
         began, rows = time.perf_counter(), [row for row in results.rows if row["part"] != part]
         try:

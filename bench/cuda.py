@@ -13,10 +13,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib import import_module, util
 from pathlib import Path
-from typing import Any
 
 from bench import ROOT, peers, record, workloads
-from bench.report import gpu_table
+from bench.blocks import gpu_block
 from gpubp import DeviceError, devices
 from gpubp.benchmark import machine
 
@@ -107,12 +106,9 @@ def _run_together(parts: Sequence[str], options: argparse.Namespace, seconds: fl
 
 def run_parts(options: argparse.Namespace, deadline: float) -> int:
     """The checks run together, as they time nothing. Then each measurement has the GPU to itself."""
-    results = record.Record(options.out)
-    facts: dict[str, Any] = {"card": devices.gpu("cuda").name, "machine": machine.describe(record.PACKAGES)}
-    facts["commit"] = options.commit or record.commit()
-    if any(results.contents.get(key) != fact for key, fact in facts.items()):
-        results.restart(**facts, parts={})
-    results.update(date=str(datetime.date.today()), rehearsal=options.rehearse)
+    results, card, commit = record.Record(options.out), devices.gpu("cuda").name, options.commit or record.commit()
+    results.keep_if(card=card, machine=machine.describe(record.PACKAGES), commit=commit, rehearsal=options.rehearse)
+    results.update(date=str(datetime.date.today()), parts=results.contents.get("parts", {}))
 
     waiting = [part for part in options.parts if part in _MEASUREMENTS]
     if checks := [part for part in options.parts if part in _CHECKS]:
@@ -123,7 +119,7 @@ def run_parts(options: argparse.Namespace, deadline: float) -> int:
 
     results = record.Record(options.out)
     statuses = {part: results.contents["parts"][part]["status"] for part in options.parts}
-    print(gpu_table(results), "; ".join(f"{part}: {status}" for part, status in statuses.items()), sep="\n\n")
+    print(gpu_block(results), "; ".join(f"{part}: {status}" for part, status in statuses.items()), sep="\n\n")
     return 0 if set(statuses.values()) <= {"passed", "not available"} else 1
 
 
@@ -140,7 +136,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             devices.resolve("cuda")
         except DeviceError as error:
-            sys.exit(f"no GPU can be used: {error}")
+            sys.exit(str(error))
         if not options.child:
             return run_parts(options, deadline)
         from bench.parts import gpu  # it imports PyTorch

@@ -1,6 +1,5 @@
 """Results that are known by name, so that running one race again replaces its row and keeps the others."""
 
-import datetime
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,9 +12,8 @@ def keep(rows: Iterable[Row], path: Path, packages: Iterable[str] = ()) -> None:
     """Print each row's "summary" as it comes, and record the row at `path`."""
     results, here = record.Record(path), machine.describe(packages)
     print(machine.summary(here), flush=True)
-    if results.contents.get("machine") != here:  # figures from two machines never share a file
-        results.restart(machine=here)
-    stamp = {"commit": record.commit(), "date": str(datetime.date.today())}
+    results.keep_if(machine=here)
+    stamp = record.stamp()
     for row in rows:
         print(f"{row['name']}: {row['summary']}", flush=True)
         by_name = {other["name"]: other for other in results.rows} | {row["name"]: row | stamp}

@@ -1,5 +1,6 @@
 """A file of results, rewritten whole as each one comes, so that a run that is cut short loses nothing."""
 
+import datetime
 import json
 import shutil
 import subprocess
@@ -25,6 +26,10 @@ def commit() -> str | None:
     return head + "-modified" * bool(changes) if head else None
 
 
+def stamp() -> Row:
+    return {"commit": commit(), "date": str(datetime.date.today())}
+
+
 class Record:
     """Facts about a run, and its `rows`. With no path, nothing is written."""
 
@@ -36,8 +41,10 @@ class Record:
     def rows(self) -> list[Row]:
         return list(self.contents["rows"])
 
-    def restart(self, **facts: Any) -> None:
-        self.contents = facts | {"rows": []}
+    def keep_if(self, **facts: Any) -> None:
+        """Carry on from the earlier results only if they share these facts: two machines never share a file."""
+        if any(self.contents.get(key) != fact for key, fact in facts.items()):
+            self.contents = facts | {"rows": []}
 
     def update(self, **facts: Any) -> None:
         self.contents |= facts

@@ -39,12 +39,13 @@ CPU = {
     "wide-tanh": Named(replace(_WIDE, activation="tanh"), 1, 0),
 }
 _MEDIUM = Workload((784, 1024, 1024, 10), 1024, 64)
+_GENTLE = gpubp.Adam(1e-4)  # at the usual rate, layers this wide take wild first steps, and costs drift apart
 CUDA = {
     "small": Named(Workload((784, 256, 128, 10), 128, 464), 2.5),
     "narrow": Named(Workload((32, 64, 64, 64, 64, 16), 262_144, 16, precision="bf16"), 5),
     "medium-tf32": Named(replace(_MEDIUM, precision="tf32"), 1.5),
     "medium-bf16": Named(replace(_MEDIUM, precision="bf16"), 1.5),
-    "wide": Named(Workload((1024, 4096, 4096, 4096, 1000), 4096, 16, precision="bf16"), 1.2),
+    "wide": Named(Workload((1024, 4096, 4096, 4096, 1000), 4096, 16, optimizer=_GENTLE, precision="bf16"), 1.2),
 }
 
 

@@ -112,7 +112,7 @@ def results_with(gains, widths=(8, 16, 32, 64)):
     ("gains", "width", "sentence"),
     [
         ((2, 0.5, 2, 4), 32, "beats the CPU from 32-32-32-10, batch 32"),
-        ((2, 2, 4, 8), 8, "at every size that both ran: 2x to 8x"),
+        ((2, 2, 4, 8), 8, "at every size that both ran: 2.0x to 8.0x"),
         ((0.5, 2, 2, 0.5), None, "does not beat the CPU"),
     ],
 )

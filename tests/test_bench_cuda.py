@@ -26,7 +26,7 @@ def test_a_rehearsal_runs_every_stage_and_leaves_the_record_alone(machine, tmp_p
     assert set(row["times"]) == {"gpubp", "gpubp array", "gpubp cpu", *rivals}
     medians = {name: figures["median"] for name, figures in row["times"].items()}
     assert row["speedup"] == pytest.approx(medians[row["best_peer"]] / medians["gpubp"], rel=1e-3)
-    assert "| narrow | bf16 |" in capsys.readouterr().out
+    assert "| Time for a step | narrow, bf16 |" in capsys.readouterr().out
     assert before == (cuda.RECORD.exists() and cuda.RECORD.read_bytes())
 
 

@@ -25,6 +25,7 @@ _CONTESTANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "onnxruntime serial": ("with_onnx", "Onnx", {"threads": 1}),
 }
 
+TITLES = {"gpubp": "gpubp", "jax": "JAX", "torch": "PyTorch", "sklearn": "scikit-learn", "onnxruntime": "ONNX Runtime"}
 ON_CPU = ("jax", "jax transposed", "jax eigen", "torch eager", "torch compiled", "sklearn")
 ON_GPU = ("jax", "jax graph", "torch eager", "torch compiled", "torch graph", "torch compiled graph")
 PREDICTING = (*ON_CPU, "onnxruntime", "onnxruntime serial")

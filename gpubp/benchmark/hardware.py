@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from gpubp_kernels.cuda import cublaslt, feed
-from gpubp_kernels.cuda.source import BF16
 
 from gpubp import devices
 from gpubp.benchmark.timing import BRIEF, Run, race, repeated
 from gpubp.errors import DeviceError
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cpu import peak
+from gpubp_kernels.cuda import cublaslt, feed
+from gpubp_kernels.cuda.source import BF16
 
 _CPU_SIZE, _GPU_SIZE = 1536, 4096  # of the square product that sets a ceiling
 

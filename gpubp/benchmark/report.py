@@ -21,12 +21,13 @@ def _ceiling(entrant: Entrant) -> float:
     return hardware.ceiling(entrant.device, entrant.precision)
 
 
-def _giga(flops: float) -> str:
-    return f"{flops / 1e9:,.{0 if flops >= 1e10 else 1}f}"
+def _figure(value: float) -> str:
+    """Two digits at least, and never an exponent."""
+    return f"{value:,.{0 if value >= 10 else 1 if value >= 1 else 2}f}"
 
 
 def _rate(entrant: Entrant, flops: float) -> list[str]:
-    return [_giga(flops), f"{flops / _ceiling(entrant):.0%}"]
+    return [_figure(flops / 1e9), f"{flops / _ceiling(entrant):.0%}"]
 
 
 def _cells(result: Measured) -> list[str]:
@@ -66,19 +67,19 @@ def ceilings(entrants: Sequence[Entrant]) -> dict[str, float]:
 
 
 def ceilings_line(entrants: Sequence[Entrant]) -> str:
-    rates = (f"{name} {_giga(flops)}" for name, flops in ceilings(entrants).items())
+    rates = (f"{name} {_figure(flops / 1e9)}" for name, flops in ceilings(entrants).items())
     return f"Measured ceilings in GFLOP/s: {'; '.join(rates)}"
 
 
 def verdict_line(verdict: Verdict) -> str:
-    name, (least, most) = f"{verdict.entrant.device} in {verdict.entrant.precision}", verdict[1:3]
-    speed = f"{most:.3g}x" if least == most else f"{least:.3g}x to {most:.3g}x"
+    name, least, most = f"{verdict.entrant.device} in {verdict.entrant.precision}", verdict.least, verdict.most
+    speed = f"{_figure(most)}x" if least == most else f"{_figure(least)}x to {_figure(most)}x"
     if least > 1:
         return f"{name} beats the CPU at every size that both ran: {speed} its speed."
     if verdict.wins_from is None:
         return f"{name} does not beat the CPU at the largest size that both ran: {speed} its speed."
-    size = f"{verdict.wins_from} ({verdict.wins_from.flop / 1e6:,.0f} MFLOP a step)"
-    return f"{name} beats the CPU from {size} up: {speed} its speed."
+    size = f"{verdict.wins_from} ({_figure(verdict.wins_from.flop / 1e6)} MFLOP a step)"
+    return f"{name} beats the CPU from {size} up; over all sizes, {speed} its speed."
 
 
 def _size(workload: Workload) -> dict[str, Any]:

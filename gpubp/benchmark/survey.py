@@ -92,7 +92,7 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
     """Tensor cores are set against the CPU's float32."""
 
     def job(result: Result) -> object:
-        return result.workload.layers, result.workload.batch, result.workload.dtype
+        return result.workload.layers, result.workload.batch, result.entrant.precision == "float64"
 
     fused = sorted((result for result in results if result.entrant.engine == "fused"), key=lambda r: r.workload.flop)
     on_cpu = {job(result): result.step.median for result in fused if result.entrant.device == "cpu"}
