@@ -51,8 +51,8 @@ def _command(part: str, options: argparse.Namespace) -> list[str] | None:
         child = [*python, "bench.cuda", part, "--child", "--out", str(options.out), "--peers", *options.peers]
         return child + ["--rehearse"] * options.rehearse
     if part == "tests":
-        # Some test files import libraries that a machine for GPU work may lack. None of those has a GPU test.
         pytest = [*python, "pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors"]
+        pytest += ["--ignore", "tests/test_readers.py"]  # it has no GPU test, and needs DuckDB, which may be missing
         workers = ["-n", str(min(8, machine.cores() // 2))] if util.find_spec("xdist") else []
         return pytest + (["--collect-only"] if options.rehearse else workers)
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
