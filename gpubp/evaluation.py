@@ -32,6 +32,9 @@ class Scorer:
         rows, metrics = self._rows, self.metrics
         sums = np.zeros(2 + rows.engine.architecture.sizes[-1])  # the cost, the rows right, each output's error
         for piece in rows.pieces():
+            if piece.y.ndim == 1:
+                sums[:2] += rows.engine.classify(piece)
+                continue
             cost, a = rows.engine.forward(piece)
             sums[0] += cost
             if "accuracy" in metrics:
@@ -46,7 +49,7 @@ class Scorer:
 
     def _is_right(self, a: Array, y: Array) -> Array:
         if self._one_class and a.shape[1] > 1:
-            return a.argmax(axis=1) == (y if y.ndim == 1 else y.argmax(axis=1))
+            return a.argmax(axis=1) == y.argmax(axis=1)
         return ((a > targets.threshold(self._rows.cost)) == (y > 0)).all(axis=1)
 
 

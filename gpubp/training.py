@@ -61,12 +61,22 @@ def run_epoch(
             factors = recipe.factors(start, span, shares, key, order)
             coefficients, rate = _coefficients(engine, progress, optimizer, recipe, len(factors))
             steps = Steps(
-                optimizer.rule, coefficients, factors, start, batch, key, order, recipe.dropout, recipe.clip, team
+                optimizer.rule,
+                coefficients,
+                factors,
+                start,
+                batch,
+                key,
+                order,
+                recipe.dropout,
+                recipe.clip,
+                team,
+                total,
             )
             if team and not team.all_have(np.float32(rate)):
                 raise ValueError("the schedule must give the same rates on every rank")
             began = perf_counter()
-            total += engine.train(data, steps)
+            total = engine.train(data, steps)
             if batch < count:
                 progress.pace = max(len(factors) * step_work / (perf_counter() - began + 1e-9), progress.pace / 4)
             if not math.isfinite(total):

@@ -100,7 +100,7 @@ class ArrayEngine(Engine):
 
     @np.errstate(all="ignore")
     def train(self, data: Data, steps: Steps) -> float:
-        rows, total = data.x.shape[0], 0.0
+        rows, total = data.x.shape[0], steps.total
         order = np.arange(steps.start, min(steps.start + len(steps.factors) * steps.batch, rows))
         if steps.epoch is not None:
             order = counters.row_order(order, rows, steps.key, steps.epoch)

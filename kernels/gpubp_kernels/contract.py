@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from gpubp_kernels.backend import Array, HostArray
+from gpubp_kernels.backend import Array, HostArray, to_host
 from gpubp_kernels.formulas import Head, Rule, Unit
 
 INPUT_DTYPES = frozenset(map(np.dtype, (np.float16, np.float32, np.float64, np.uint8)))
@@ -113,6 +113,7 @@ class Steps(NamedTuple):
     dropout: tuple[float, ...] = ()  # a rate for each hidden layer, or none at all; masks use `Engine.steps`
     clip: float = 0.0  # the largest norm of the objective's gradient; 0 means no limit
     team: Team | None = None
+    total: float = 0.0  # the epoch's so far: a sum made step by step is the same however the epoch is cut
 
 
 class Engine(ABC):
@@ -147,7 +148,7 @@ class Engine(ABC):
 
     @abstractmethod
     def train(self, data: Data, steps: Steps) -> float:
-        """Take the steps on placed data. Return the sum of each one's row count times its objective before it.
+        """Take the steps on placed data. Return `steps.total` plus each one's row count times its objective before it.
 
         A step whose cost is not finite changes nothing, and an update that is not `sound` is not made. Either way
         later steps change nothing, and the result is NaN. So the state is always finite.
@@ -159,6 +160,12 @@ class Engine(ABC):
 
         `data` has at least one row and need not be placed. Raises NonFiniteInputError.
         """
+
+    def classify(self, data: Data) -> tuple[float, float]:
+        """sum(weight * C_x), and the weight of the rows whose first largest output is their class index in `data.y`."""
+        cost, a = self.forward(data)
+        right = to_host(a.argmax(axis=1)) == to_host(data.y)
+        return cost, float((right if data.weight is None else right * to_host(data.weight)).sum(dtype=np.float64))
 
     @abstractmethod
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:

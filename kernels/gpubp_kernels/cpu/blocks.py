@@ -64,8 +64,8 @@ def multiply(
 ) -> None:  # fmt: skip
     """Rows `first` to `last` of `start + a b` for one panel, handed to `epilogue` or, if that is 0, left in `out`.
 
-    Some rows of the panel stay in a near cache while a block of rows passes over them. A `b` at address 0 stands for the
-    transposed weights of the layer `above`.
+    Some rows of the panel stay in a near cache while a block of rows passes over them. A `b` at address 0 stands for
+    the transposed weights of the layer `above`.
     """
     plan = plan_at(me.plan)
     sums_row, tile = vectors * plan.width, plan.sparse if kind == SPARSE else plan.dense

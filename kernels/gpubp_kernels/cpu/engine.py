@@ -16,9 +16,17 @@ from gpubp_kernels.cpu.memory import Layout
 from gpubp_kernels.cpu.records import FORWARD, GRADIENT, SCAN, TRAIN
 
 _KEPT_RUNNERS = 6
+_FEW_VALUES = 8192
 _UNIT_SCALE = np.array([[1.0, 0.0]])
 _choose = lru_cache(maxsize=256)(plan.choose)
 _useful_threads = lru_cache(maxsize=256)(plan.useful_threads)
+
+
+def _is_surely_finite(x: HostArray, scaling: HostArray | None) -> bool:
+    """A test that costs less than starting a job. If the squares' sum fits a float32, so does each value."""
+    if scaling is not None or x.dtype.kind == "u":
+        return scaling is None
+    return x.size <= _FEW_VALUES and float(np.vdot(x, x)) < 1e38
 
 
 class CpuEngine(Engine):
@@ -49,7 +57,7 @@ class CpuEngine(Engine):
             values = x.data[x.indptr[mine.start] : x.indptr[mine.stop]]
             if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):
                 raise NonFiniteInputError
-        elif mine:
+        elif mine and not _is_surely_finite(x, data.scaling):
             self._pass_over(SCAN, Data(x if team is None else x[mine.start : mine.stop], scaling=data.scaling))
         return data
 
@@ -68,6 +76,10 @@ class CpuEngine(Engine):
     def forward(self, data: Data) -> tuple[float, Array]:
         outputs = np.empty((data.x.shape[0], self.architecture.sizes[-1]), self.architecture.dtype)
         return self._pass_over(FORWARD, data, _UNIT_SCALE, outputs)[0], outputs
+
+    def classify(self, data: Data) -> tuple[float, float]:
+        cost, runner = self._pass_over(FORWARD, data)
+        return cost, float(runner.memory.slices["right"].sum())
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         cost, runner = self._pass_over(GRADIENT, data, np.array([[scale, 0.0]]))

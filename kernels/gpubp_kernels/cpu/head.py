@@ -12,10 +12,11 @@ from gpubp_kernels.cpu.functions import on_vectors
 from gpubp_kernels.cpu.records import LAYER
 from gpubp_kernels.cpu.tiles import transposed
 from gpubp_kernels.cpu.vector import DOUBLE, LONG, WORD, Record, Value, Variable, Writer
-from gpubp_kernels.formulas import Y, Z
-from gpubp_kernels.symbolic.expr import Expr, passes
+from gpubp_kernels.formulas import Head, Y, Z
+from gpubp_kernels.symbolic.expr import Expr, apply, passes, variable
 
 _FEW_OUTPUTS = 32
+_COLUMN = variable("column")
 Rows = Callable[[Value], Value]  # the address of an array's row, from the row's place in the chunk
 Source = Callable[[Value], Value]  # a vector, from the column at which it begins
 
@@ -130,21 +131,25 @@ def output(k: Writer, formula: Expr, *, share: Value, layer: Value, first: Value
         write(view)
 
 
+def _is_right(head: Head) -> Expr:
+    """1 if the row's first largest output is the one that Y marks, and else 0."""
+    first = -apply("max", apply("where", head.output == apply("max", head.output), -_COLUMN, -math.inf))
+    return apply("sum", apply("where", first == _COLUMN, apply("where", Y > 0, 1, 0), 0))
+
+
 def cost(
-    k: Writer,
-    formula: Expr,
-    delta: Expr | None,
-    labelled: bool,
-    *,
-    share: Value,
-    layer: Value,
-    first: Value,
-    last: Value,
+    k: Writer, head: Head, backward: bool, labelled: bool, *, share: Value, layer: Value, first: Value, last: Value
 ) -> None:
-    """Add the rows' weighted costs to the slice's, and store delta[L] times the row's weight and the step's scale."""
+    """Add the rows' weighted costs to the slice's.
+
+    If going `backward`, store delta[L] times the row's weight and the step's scale. If not, count the `labelled` rows
+    that are right.
+    """
+    per_row = {"cost": head.cost} | ({"right": _is_right(head)} if labelled and not backward else {})
     (me, _, job), this = records_of(share), Record(LAYER, layer)
     order, stride, n_out, y, y_row, weights = me.order, this.a_row, this.n_out, job.y, job.y_row, job.weight
-    z, deltas, total = me.activations + this.a, me.activations + this.delta, Variable(k.full(0, DOUBLE))
+    z, deltas = me.activations + this.a, me.activations + this.delta
+    totals = {name: Variable(k.full(0, DOUBLE)) for name in per_row}
     y_scale, y_shift = job.y_scale.to(k.real), job.y_shift.to(k.real)
     scale = k.read(job.factors + 16 * me.step, DOUBLE).to(k.real)
 
@@ -159,11 +164,15 @@ def cost(
         with k.when(weights != 0):
             weight.value = view.per_row(lambda i: k.read(weights + k.item * k.read(order + 8 * i, LONG)))
         sources = {Z: view.source(lambda i: z + i * stride, padded=True), Y: lambda j: raw(j).fma(y_scale, y_shift)}
-        at = _reduced(view, [formula] if delta is None else [formula, delta], sources)
-        total.value += view.counted.where(at(formula, k.constant(0)).to(DOUBLE) * weight.value.to(DOUBLE), 0)
-        if delta is not None:
-            view.fill(lambda i: deltas + i * stride, True, lambda j: at(delta, j) * (weight.value * scale))
+        sources[_COLUMN] = lambda j: view.columns(j).to(k.real)
+        at = _reduced(view, [*per_row.values(), *[head.delta] * backward], sources)
+        for name, formula in per_row.items():
+            value = at(formula, k.constant(0)).to(DOUBLE) * weight.value.to(DOUBLE)
+            totals[name].value += view.counted.where(value, 0)
+        if backward:
+            view.fill(lambda i: deltas + i * stride, True, lambda j: at(head.delta, j) * (weight.value * scale))
 
     for view in _each_view(k, n_out, first, last):
         write(view)
-    me.cost += total.value.total()
+    for name, total in totals.items():
+        setattr(me, name, getattr(me, name) + total.value.total())

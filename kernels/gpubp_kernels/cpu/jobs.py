@@ -69,8 +69,7 @@ class Runner:
         if kind.task == FORWARD:
             links["output"] = _kernel(head.output, target, architecture.head.output)
         if kind.y_ndim:
-            delta = architecture.head.delta if backward else None
-            links["cost"] = _kernel(head.cost, target, architecture.head.cost, delta, kind.y_ndim == 1)
+            links["cost"] = _kernel(head.cost, target, architecture.head, backward, kind.y_ndim == 1)
         if kind.rule:
             links["update"] = _kernel(epilogues.update, target, kind.rule)
         rates = kind.dropout or [0.0] * len(architecture.hidden)
@@ -109,7 +108,7 @@ class Runner:
             self.memory.job, 0, self.kind.task, address(x), x.itemsize * x.shape[-1], x.itemsize, n_rows,
             *targets, y_scale, y_shift, address(scaling), address(outputs), *lists,
             batch, count, address(factors), *training, lifetime_step, 0, 0, 0, ALL_PHASES,
-            self._tallies_address, self._alone, self._phases_done[0], count, 0, 0, 0.0,
+            self._tallies_address, self._alone, self._phases_done[0], count, 0, 0, steps.total if steps else 0.0,
         )  # fmt: skip
 
     def _make_room(self, count: int, batch: int) -> bool:

@@ -10,7 +10,7 @@ from gpubp_kernels.cpu.jobs import ALL_PHASES, Runner
 
 def train(engine: Engine, runner: Runner, data: Data, steps: Steps, team: Team) -> float:
     """`Engine.train`, on a runner whose plan is in stages."""
-    total, slices, job = 0.0, runner.memory.slices, runner.job
+    total, slices, job = steps.total, runner.memory.slices, runner.job
     for i, (scale, penalty) in enumerate(steps.factors.tolist()):
         start = steps.start + i * steps.batch
         rows = min(steps.batch, data.x.shape[0] - start)

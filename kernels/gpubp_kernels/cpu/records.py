@@ -141,6 +141,7 @@ class Slice:
     penalty: float
     factor: float  # by which clipping multiplies the gradient
     cost: float  # this step's sums
+    right: float  # the weight of the rows that are classified rightly
     squares: float
     norm: float
     unsound: int

@@ -41,7 +41,7 @@ def _run_phase(me: Slice, step: int, phase: int, rows: int, passes: int, phases:
     job = job_at(plan.job)
     if phase == 0:
         me.step, me.penalty, me.factor = step, read_real(job.factors + 16 * step + 8), 1.0
-        me.cost = me.squares = 0.0
+        me.cost = me.right = me.squares = 0.0
     each = rows if plan.team else ceil_div(rows, plan.n_slices)
     if phase < passes:
         begin = 0 if plan.team else me.index * each

@@ -32,7 +32,7 @@ class _Crew:
         self._job[0], self._job[1] = slices, count - 1
         try:
             if self._post(self._address):
-                for helper in np.flatnonzero(self._mailboxes[: count - 1, 1]):
+                for helper in np.flatnonzero(self._mailboxes[: count - 1, 1]).tolist():
                     _pool().submit(self._help, helper)
         finally:  # even after Ctrl-C, the job is done and nobody is left in its memory
             self._lead(self._address)

@@ -108,7 +108,8 @@ class CudaEngine(Engine):
         if team:
             team.start_sum(costs)()
         with np.errstate(all="ignore"):
-            total = float(sizes @ (steps.factors[:, 0] * costs + steps.factors[:, 1] / 2 * results["squares"]))
+            objectives = steps.factors[:, 0] * costs + steps.factors[:, 1] / 2 * results["squares"]
+            total = float(np.cumsum(np.append(steps.total, sizes * objectives))[-1])
         return total if stop > n_steps and math.isfinite(total) else math.nan
 
     def forward(self, data: Data) -> tuple[float, Array]:

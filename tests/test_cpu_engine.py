@@ -1,0 +1,218 @@
+"""What is particular to the CPU engine: its compile cache, its threads, its instruction sets and its zero skipping."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tracemalloc
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from llvmlite import ir
+from scipy import sparse
+from support import assert_same_bits, make_data
+
+import gpubp
+from gpubp import training
+from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, processor, tiles
+from gpubp_kernels.cpu.host import Target
+from gpubp_kernels.cpu.vector import LONG
+
+# The compile cache
+
+
+def answer(k, number):
+    return k.constant(number)
+
+
+@pytest.fixture
+def compile_afresh(monkeypatch, tmp_path):
+    """Runs a small kernel as a new process would. Returns its result, and whether it had to be compiled."""
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "cache"))
+    compile_, compiled = compiler._compile, []
+    monkeypatch.setattr(compiler, "_compile", lambda *arguments: compiled.append(1) or compile_(*arguments))
+
+    def run(number):
+        monkeypatch.setattr(compiler, "_loaded", {})
+        compiled.clear()
+        return compiler.as_function(compiler.kernel(answer, host.target(4), number))(0), bool(compiled)
+
+    return run
+
+
+def test_a_kernel_is_compiled_once(compile_afresh):
+    assert [compile_afresh(number) for number in (1, 1, 2)] == [(1, True), (1, False), (2, True)]
+
+
+@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-9], lambda old: old[:99] + b"x" + old[100:]])
+def test_a_damaged_entry_is_replaced(compile_afresh, damage):
+    compile_afresh(3)
+    (entry,) = compiler.cache_directory().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compile_afresh(3) for _ in range(2)] == [(3, True), (3, False)]
+
+
+def test_another_kernels_entry_is_not_run(compile_afresh):
+    compile_afresh(4), compile_afresh(5)
+    first, second = compiler.cache_directory().iterdir()
+    contents = first.read_bytes(), second.read_bytes()
+    second.write_bytes(contents[0]), first.write_bytes(contents[1])
+    assert [compile_afresh(number) for number in (4, 5)] == [(4, True), (5, True)]
+
+
+def test_new_source_or_another_processor_compiles_again(compile_afresh, monkeypatch):
+    compile_afresh(6)
+    monkeypatch.setattr(compiler, "_toolchain", lambda: "changed")
+    assert compile_afresh(6) == (6, True)
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(compile_afresh, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert [compile_afresh(7) for _ in range(2)] == [(7, True), (7, True)]
+
+
+def test_an_edited_formula_runs_its_new_code():
+    for slope in 2.0, 3.0:
+        net = gpubp.Network([1, 1, 1], gpubp.Activation(lambda z: slope * z), "quadratic", device="cpu")  # noqa: B023
+        net.set_parameters([[[1]], [[1]]], [[0], [0]])
+        assert net.predict([[1.0]]) == slope
+
+
+def test_new_layer_sizes_compile_nothing(monkeypatch):
+    def use(layers, batch):
+        net = gpubp.Network(layers, device="cpu")
+        x, y = make_data(net, 2000)
+        net.fit(x, y, epochs=1, batch_size=batch, validation=(x, y))
+        return net.predict(x)
+
+    use([200, 300, 10], 100)
+    known = set(compiler._loaded)
+    use([7, 33, 1000, 5, 70], 13)
+    assert set(compiler._loaded) == known
+
+
+def test_processes_may_compile_at_once(tmp_path):
+    code = "from gpubp_kernels.cpu import peak; assert peak.flops('float32', 1) > 0"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    children = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(3)]
+    assert [child.wait() for child in children] == [0, 0, 0]
+    (entry,) = (tmp_path / "gpubp").iterdir()
+    assert pickle.loads(entry.read_bytes()[32:])
+
+
+# Instruction sets
+
+MACHINES = {
+    "NEON": ("aarch64-unknown-linux-gnu", "neoverse-n1", Target(16, 32, 4, "arm"), r"fmla\s+v\d+\.4s"),
+    "NEON float64": ("arm64-apple-darwin", "apple-m1", Target(16, 32, 8, "arm"), r"fmla\.2d"),
+    "AVX2": ("x86_64-unknown-linux-gnu", "haswell", Target(32, 16, 4, "x86"), r"vfmadd\d+ps.*ymm"),
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_kernels_compile_for_other_processors(machine):
+    triple, cpu, target, fma = MACHINES[machine]
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    architecture = gpubp.Network([2, 2, 2], "gelu", device="cpu")._engine.architecture
+    unit = architecture.hidden[0].dropped
+    kernels = {
+        **dict.fromkeys((tiles.dense, tiles.sparse, tiles.listed, tiles.count, tiles.transpose, tiles.add), ()),
+        **dict.fromkeys((gather.shuffle, epilogues.measure, processor.set_mode, processor.relax), ()),
+        gather.gather: (2, True),
+        epilogues.activate: (unit, True),
+        epilogues.hadamard: (unit,),
+        epilogues.update: (gpubp.Adam().rule,),
+        head.output: (architecture.head.output,),
+        head.cost: (architecture.head, True, True),
+    }
+    compiling = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2)
+    for write, settings in kernels.items():
+        module = ir.Module()
+        module.triple = triple
+        function = ir.Function(module, ir.FunctionType(LONG, [LONG]), "kernel")
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.ret(compiler.write_body(builder, function.args[0], write, target, settings))
+        parsed, passes = llvm.parse_assembly(str(module)), llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(parsed, llvm.create_pass_builder(compiling, llvm.create_pipeline_tuning_options()))
+        assembly = compiling.emit_assembly(parsed)
+        assert "kernel:" in assembly
+        assert write not in (tiles.dense, tiles.sparse) or re.search(fma, assembly)
+
+
+def test_denormals_are_flushed_inside_a_call_only():
+    net = gpubp.Network([1, 1], cost="quadratic", device="cpu")
+    net.set_parameters([[[1e-20]]], [[0]])
+    assert net.predict(np.float32([[1e-20]])) == 0
+    assert np.float32(1e-20) * np.float32(1e-20) > 0
+
+
+# Threads
+
+
+@pytest.mark.parametrize(("setting", "most"), [("1", 1), ("1,4", 1), ("", None), ("0", None), ("many", None)])
+def test_omp_num_threads_limits_the_threads(monkeypatch, setting, most):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = host.available_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert host.available_threads() == (most or cores)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_any_number_of_threads_learns_the_same(threads):
+    nets = [gpubp.Network([300, 400, 200, 5], device="cpu", precision="float64", threads=n) for n in (threads, 3)]
+    x, y = make_data(nets[0], 600, density=0.3)
+    found, expected = (net.fit(x, y, epochs=2, batch_size=256).cost for net in nets)
+    assert found == pytest.approx(expected, rel=1e-11)
+    assert max(kind[1].slices for kind in nets[0]._engine._runners) == threads
+
+
+def test_the_length_of_runs_changes_no_bit(network, monkeypatch):
+    nets, costs = [network([8, 16, 3]) for _ in range(2)], []
+    x, y = make_data(nets[0], 200)
+    for net, seconds in zip(nets, (1e9, 0.0), strict=True):
+        monkeypatch.setattr(training, "_RUN_SECONDS", seconds)
+        costs.append(net.fit(x, y, epochs=3, batch_size=16, l2=0.1).cost)
+    assert costs[0] == costs[1]
+    assert_same_bits(*nets)
+
+
+# Zeros
+
+
+@pytest.mark.parametrize("given", [np.asarray, sparse.csr_array])
+def test_skipping_zeros_hides_no_divergence(given):
+    """The cost is finite. The first layer's deltas overflow, and every input that they would multiply is 0."""
+    net = gpubp.Network([128, 128, 1], cost="quadratic", device="cpu")
+    net.set_parameters([np.zeros((128, 128)), np.full((1, 128), 1e30)], [np.full(128, 1e-20), [0]])
+    before = net.biases[0]
+    with pytest.raises(gpubp.DivergenceError):
+        net.fit(given(np.zeros((64, 128), np.float32)), np.zeros(64), epochs=1, optimizer=gpubp.SGD(1e-50))
+    np.testing.assert_array_equal(net.biases[0], before)
+
+
+def test_sparse_input_is_never_made_dense():
+    x = sparse.random_array((20_000, 100_000), density=1e-4, format="csr", dtype=np.float32, rng=0)
+    y = np.arange(20_000) % 2
+    net = gpubp.Network([100_000, 16, 2], device="cpu")
+    net.fit(x[:512], y[:512], epochs=1, batch_size=512)
+    tracemalloc.start()
+    try:
+        net.fit(x, y, epochs=1, batch_size=512)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 512 * 100_000 * 4 / 4  # a quarter of one dense batch
+
+
+@pytest.mark.parametrize("n_out", [3, 40])
+@pytest.mark.parametrize("cost", ["log_likelihood", "hinge"])
+def test_accuracy_takes_the_first_of_equal_outputs(n_out, cost):
+    rng = np.random.default_rng(0)
+    x, y, weight = rng.integers(0, 3, (500, n_out)), rng.integers(0, 3, 500), rng.random(500)
+    net = gpubp.Network([n_out, n_out], cost=cost, device="cpu", precision="float64")
+    net.set_parameters([np.eye(n_out)], [np.zeros(n_out)])
+    expected = np.average(x.argmax(axis=1) == y, weights=weight)
+    assert net.evaluate(x, y, sample_weight=weight).accuracy == pytest.approx(expected, rel=1e-12)
