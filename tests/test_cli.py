@@ -129,6 +129,13 @@ def test_a_table_goes_from_file_to_predictions(gpubp_, tmp_path, monkeypatch):
     assert gpubp_(f"predict {MODEL} none.csv").rows == [["price"]]
 
 
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(gpubp_, terminal, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    progress = gpubp_("train houses.csv --epochs 3 --json").err
+    assert ("100%|" in progress, "Epoch 3/3: cost" in progress) == (terminal, not terminal)
+
+
 def test_a_table_without_a_header_goes_by_position(gpubp_, tmp_path):
     columns = {name: HOUSES[name] for name in ("size", "district", "area")}
     write(tmp_path / "bare.csv", as_text(columns, header=False))

@@ -25,6 +25,15 @@ def test_digits_imports_no_heavy_library(tmp_path):
     assert not imported & {"sklearn", "pandas", "duckdb", "bs4", "matplotlib", "onnx", "cupy", "mpi4py"}
 
 
+def test_a_closed_pipe_does_not_cost_the_model(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as pipe:
+        for command in ([*TRAIN, "--epochs", "1"], ["-m", "gpubp", "predict", "m", "digits"]):
+            settings = {"stdout": pipe, "stderr": pipe, "cwd": tmp_path, "env": ENVIRONMENT}
+            assert subprocess.call([sys.executable, *command], **settings) == 0
+
+
 def test_ranks_train_the_model_of_one_process(tmp_path):
     table = write(tmp_path / "houses.csv", houses())
     job = run_python(

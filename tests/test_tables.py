@@ -118,6 +118,22 @@ def test_each_column_gets_its_use(prices):
     assert uses(forced) == uses(prices) | {"area": "as asked", "rooms": "category", "id": "number"}
 
 
+@pytest.mark.parametrize(
+    ("name", "values", "use"),
+    [
+        ("customer", np.arange(240), "identifier"),
+        ("customerId", np.random.default_rng(0).permutation(240) * 7, "identifier"),
+        ("wealth", np.random.default_rng(0).permutation(240), "number"),
+        ("age", np.arange(240), "number"),
+        ("of month", np.arange(240) % 30, "number"),
+        ("zip", 10_000 + np.arange(240) % 7, "category"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:on the test rows")
+def test_whole_numbers_may_be_identifiers_or_codes(name, values, use):
+    assert uses(train({name: values} | HOUSES, epochs=1))[name] == use
+
+
 def test_the_default_recipe_learns(prices, sizes):
     fresh = houses(seed=1)
     assert (prices.task, sizes.task) == ("regression", "classification")

@@ -59,8 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status or 0
     except SystemExit as stop:  # from argparse
         return int(stop.code or 0)
-    except BrokenPipeError:  # as in `gpubp predict ... | head`; Python flushes once more as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as in `gpubp predict ... | head`
         return 0
     except (Exception, KeyboardInterrupt) as error:
         if _interrupted(error):
@@ -70,12 +69,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         _tell(f"error: {_explain(error)}")
         return FAILURE
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            launch.discard(sys.stdout)
 
 
 def _tell(message: str) -> None:
     """One line on standard error."""
     if not launch.is_follower():
-        print("gpubp:", printable(" ".join(message.split())), file=sys.stderr)
+        launch.say(sys.stderr, f"gpubp: {printable(' '.join(message.split()))}")
 
 
 def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:

@@ -1,8 +1,8 @@
-"""Whether mpiexec or srun started this process as one of several ranks. MPI is imported only if so."""
+"""How this process was started: as one of several MPI ranks, perhaps, or into a pipe. MPI is imported only if so."""
 
 import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 from gpubp.extras import require
 
@@ -27,3 +27,16 @@ def is_follower() -> bool:
     """Whether this is another rank than 0, which speaks for all."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and bool(mpi.COMM_WORLD.rank)
+
+
+def say(stream: TextIO, line: str) -> None:
+    """A reader that leaves early, as in `gpubp train | head`, does not end the work."""
+    try:
+        print(line, file=stream, flush=True)
+    except BrokenPipeError:
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Drop whatever is still written to a stream that has failed, which Python flushes once more as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
         earlier = None
         if args.resume:
             earlier = Predictor.load(unfinished if unfinished.exists() else out, args.device, threads=args.threads)
-    say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    say = partial(launch.say, sys.stderr if args.json else sys.stdout)
     settings = {name: getattr(args, name) for name in ("task", "test", "holdout", "seed", "device", "threads")}
     settings |= {setting.name: getattr(args, setting.name) for setting in fields(Recipe)} | files.reading(args)
     settings |= {name: files.columns(getattr(args, name)) for name in ("ignore", "categories", "numbers")}

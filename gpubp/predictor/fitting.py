@@ -1,5 +1,8 @@
 """A recipe as a call to `Network.fit`."""
 
+import math
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +18,7 @@ from gpubp.tables.encoder import TableEncoder
 from gpubp.tables.table import counted
 
 _VALIDATION_SHARE, _VALIDATION_ROWS = 0.1, 20_000
+_LOG_SECONDS = 2
 
 
 class Plan(NamedTuple):
@@ -54,10 +58,18 @@ def describe(predictor: Predictor, plan: Plan) -> str:
     )
 
 
-def fit(predictor: Predictor, plan: Plan, **conduct: Any) -> History:
-    """`conduct` goes to `Network.fit` as it is."""
+def fit(predictor: Predictor, plan: Plan, bar: bool, say: Callable[[str], object], **conduct: Any) -> History:
+    """Progress is a `bar`, or else a line now and then. `conduct` goes to `Network.fit` as it is."""
     recipe: Any = predictor.recipe
     net, for_network = predictor.attach(), predictor.target.for_network
+    said_at = -math.inf
+
+    def log(_: object, history: History) -> None:
+        nonlocal said_at
+        if len(history.cost) == recipe.epochs or time.monotonic() > said_at + _LOG_SECONDS:
+            said_at = time.monotonic()
+            say(f"Epoch {len(history.cost)}/{recipe.epochs}: cost {history.cost[-1]:.4g}")
+
     x, y, weight = plan.training._replace(y=for_network(plan.training.y)).weighted()
     return net.fit(
         x,
@@ -71,5 +83,7 @@ def fit(predictor: Predictor, plan: Plan, **conduct: Any) -> History:
         dropout=recipe.dropout if len(net.layers) > 2 else 0.0,
         schedule=recipe.make_schedule(len(plan.training.y)),
         early_stopping=EarlyStopping("cost", recipe.patience) if plan.stops_early else None,
+        callbacks=None if bar else log,
+        progress=bar,
         **conduct,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -62,7 +63,7 @@ def train(
     checkpoint  a file to keep up to date meanwhile. If it exists and `resume` was loaded from it, its run carries on
     comm        an mpi4py communicator whose ranks all make this call, and train one network; rank 0 alone prints
     curves      scores the test rows after each epoch, if there are no validation rows, for `report.history`
-    verbose     prints what is done and draws a progress bar; a function is given the lines instead
+    verbose     prints what is done, with a progress bar. A function is given the lines, and a bar needs a terminal
     settings    hidden, activation, cost, precision, optimizer, lr, weight_decay, batch_size, epochs, l2, dropout
                 and patience; and, for files, separator, decimal, header, encoding and dates
     """
@@ -102,7 +103,8 @@ def train(
         say(f"Network: {fitting.describe(predictor, plan)}")
 
     ready = time.perf_counter()
-    history = fitting.fit(predictor, plan, progress=bool(verbose), checkpoint=checkpoint, resume=carry_on, comm=comm)
+    bar = sys.stderr.isatty() if callable(verbose) else verbose
+    history = fitting.fit(predictor, plan, bar, say, checkpoint=checkpoint, resume=carry_on, comm=comm)
     seconds = {"reading": ready - began, "training": time.perf_counter() - ready}
     score = predictor.score(held_out) if held_out else None
     kept = f", keeping epoch {history.best_epoch}" if history.best_epoch else ""

@@ -89,7 +89,12 @@ def _connected(path: Path) -> Iterator[Any]:
     with duckdb.connect(config=_SETTINGS) as database:
         database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         database.execute("SET VARIABLE path = ?", [glob.escape(str(path.absolute()))])
-        yield database
+        try:
+            yield database
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # DuckDB's word for Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
 
 
 def _number_in(text: str, decimal: str | None) -> str:

@@ -15,6 +15,7 @@ MAX_LEVELS = 1000
 _FEW_LEVELS = 32  # with more than this, a level needs _COMMON rows
 _COMMON = 5
 _SAMPLE_ROWS = 20_000
+_TOO_MANY_RANKS = 1000  # in a shorter table, the numbers 1 to n in any order may be a ranking
 _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "idx", "rownames", "rowid"}
 _SERIAL_WORDS = {"no", "nr", "num", "number", "index", "unnamed", "row", "serial"}
 _CODE_WORDS = {"zip", "zipcode", "postcode", "code"}
@@ -36,36 +37,31 @@ def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, dates: s
     """`rows` are the training rows, in order. `forced` is a use that the user asked for."""
     if forced == "left out":
         return Column(name, "left out", "as asked")
-    sample = cells.take(rows if len(rows) <= _SAMPLE_ROWS else np.sort(_spread(rows)))
+    sample = cells.take(_sample(rows))
     kind = forced or _kind(sample)
     if kind == "category":
         return _category(name, cells, rows, sample, forced is not None)
     reading = read_dates(name, cells, dates) if kind == "date" else read_numbers(name, cells)
     values = reading.values[rows]
-    if (
-        len(values) > _SAMPLE_ROWS
-        and _varies(some := _spread(values))
-        and np.isnan(some).any() == np.isnan(values).any()
-    ):
-        fit_on = some
-    else:
-        fit_on = values
-    if np.isnan(values).all():
+    if (empty := np.isnan(values)).all():
         return Column(name, "left out", "no numbers" if len(reading.strays) else "empty")
-    if not _varies(fit_on) and not np.isnan(fit_on).any():
+    if not _varies(values) and not empty.any():
         return Column(name, "left out", "constant")
-    if kind == "number" and not forced and not reading.style and (fit_on == np.floor(fit_on))[~np.isnan(fit_on)].all():
-        if _is_identifier(name, values):
+    some = _sample(values)
+    some = some if _varies(some) and np.isnan(some).any() == empty.any() else values
+    if kind == "number" and not forced and not reading.style and not (some % 1 > 0).any():
+        if _is_identifier(name, values[~empty]):
             return Column(name, "left out", "identifier")
-        if set(name_words(name)[-1:]) & (_ID_WORDS | _CODE_WORDS) and len(np.unique(fit_on)) > 2:
+        if set(name_words(name)[-1:]) & (_ID_WORDS | _CODE_WORDS) and len(np.unique(some)) > 2:
             return _category(name, cells, rows, sample, True)
-    feature = Quantity.fitted(name, kind, reading, fit_on, ramps)
-    return _quantity(feature, cells, reading, values)
+    return _quantity(Quantity.fitted(name, kind, reading, some, ramps), cells, reading, values)
 
 
-def _spread(values: HostArray) -> HostArray:
-    """A sample that follows no period in the rows."""
-    return values[np.random.default_rng(0).choice(len(values), _SAMPLE_ROWS, replace=False)]
+def _sample(values: HostArray) -> HostArray:
+    """All, or enough of them, in order and by no period in the rows."""
+    if len(values) <= _SAMPLE_ROWS:
+        return values
+    return values[np.sort(np.random.default_rng(0).choice(len(values), _SAMPLE_ROWS, replace=False))]
 
 
 def _varies(values: HostArray) -> bool:
@@ -91,20 +87,17 @@ def _kind(sample: Cells) -> str:
 
 def _is_identifier(name: str, values: HostArray) -> bool:
     """Whole numbers that count the rows, or that are named as identifiers and seldom repeat."""
-    words, values = name_words(name), values[~np.isnan(values)]
+    words, first = name_words(name), values[:_SAMPLE_ROWS]
     if len(values) < 10 or set(words) & _MEASURE_WORDS:
         return False
-    steps = np.diff(values[:_SAMPLE_ROWS])
-    if (
-        np.mean((steps >= 1) & (steps <= 3)) >= 0.95
-        and np.median(steps) == 1
-        and len(np.unique(values[:_SAMPLE_ROWS])) > 31
-    ):
+    steps, distinct = np.diff(first), len(np.unique(first))
+    counts_up = np.mean((steps >= 1) & (steps <= 3)) >= 0.95 and np.median(steps) == 1
+    if counts_up and distinct >= min(len(first), 32):  # a short cycle, such as the days of the month, is no identifier
         return True
-    share = len(np.unique(values)) / len(values) if len(np.unique(values[:100])) >= min(len(values), 100) / 2 else 0
     if words and words[-1] in _ID_WORDS:
-        return share > 0.5
-    return share == 1 and (bool(set(words) & _SERIAL_WORDS) or np.ptp(values) < 2 * len(values))
+        return 2 * distinct > len(first)
+    shuffled_count = len(values) >= _TOO_MANY_RANKS and np.ptp(values) < 2 * len(values)
+    return distinct == len(first) and bool(shuffled_count or set(words) & _SERIAL_WORDS)
 
 
 def _quantity(feature: Quantity, cells: Cells, reading: Reading, values: HostArray) -> Column:
@@ -115,10 +108,8 @@ def _quantity(feature: Quantity, cells: Cells, reading: Reading, values: HostArr
             parts.append(f"with the time of {', '.join(cycles)}")
     else:
         unit = f" in {quoted(feature.style)}" if feature.style else ""
-        parts, median = (
-            [f"{_short(np.nanmin(values))} to {_short(np.nanmax(values))}{unit}"],
-            f"the median, {_short(feature.centre)}",
-        )
+        parts = [f"{_short(np.nanmin(values))} to {_short(np.nanmax(values))}{unit}"]
+        median = f"the median, {_short(feature.centre)}"
     if empty := int(np.isnan(reading.values).sum()):
         parts.append(f"{counted(empty, 'empty cell')} set to {median}")
     warning = None
