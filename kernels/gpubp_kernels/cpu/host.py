@@ -41,7 +41,15 @@ def target(item: int) -> Target:
 
 
 def available_threads() -> int:
-    """The cores that this process may run on, or fewer if OMP_NUM_THREADS says so, as it does in joblib's workers."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, or fewer if OMP_NUM_THREADS says so, as it does in joblib's workers."""
+    cores = _cores(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+
+
+@cache
+def _cores(affinity: int | None) -> int:
+    """Within the affinity and a container's quota. A core's second thread would halve the first one's L1 cache."""
+    import joblib
+
+    return int(joblib.cpu_count(only_physical_cores=True))
