@@ -79,6 +79,20 @@ def _races(rows: list[Row]) -> str:
     return _table(header, lines)
 
 
+def _headline(rows: list[Row]) -> str:
+    """The README's table."""
+    lines = [
+        [
+            f"{row['layers']}, {row['activation']}",
+            row["batch"],
+            *(duration(row["times"][name]["median"]) for name in ("gpubp", row["best_peer"]) if name),
+            _speedup(row),
+        ]
+        for row in rows
+    ]
+    return _table(["Network", "Batch", "gpubp", "Best of JAX, PyTorch and scikit-learn", "Speed-up"], lines)
+
+
 def _shapes(rows: list[Row]) -> str:
     header = ["Layers", "Batch", "Activation", "Cost", "Optimizer", "gpubp", "Best peer", "Speed-up"]
     keys = ("layers", "batch", "activation", "objective", "optimizer")
@@ -175,6 +189,7 @@ def cpu_blocks(results: Record) -> dict[str, str]:
     facts = {"Machine": machine.summary(results.contents["machine"]), **facts, "Seed of the shapes": distinct("seed")}
     return {
         "machine": "\n".join(f"- {label}: {fact}" for label, fact in facts.items() if fact),
+        "headline": _headline(races["float32"]),
         "workloads": _workloads(rows),
         "training": _races(races["float32"]),
         "compilation": _compilation(rows),

@@ -13,6 +13,8 @@ from bench.record import RESULTS, Record
 
 _BLOCK = re.compile(r"<!-- bench: (\w+) -->\n(?:.*?\n)??<!-- /bench -->", re.DOTALL)
 
+_PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+
 
 def fill(page: str, contents: dict[str, str]) -> str:
     """Replace what lies between each `<!-- bench: NAME -->` and the next `<!-- /bench -->`."""
@@ -23,7 +25,7 @@ def fill(page: str, contents: dict[str, str]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
-    parser.add_argument("pages", nargs="*", type=Path, default=[ROOT / "docs" / "performance.md"], help="to fill in")
+    parser.add_argument("pages", nargs="*", type=Path, default=_PAGES, help="to fill in")
     parser.add_argument("--results", type=Path, default=RESULTS / "cpu.json")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "performance.png")
     parser.add_argument("--print", action="store_true", help="print every block, and write nothing")
