@@ -54,6 +54,7 @@ template <bool TRANSPOSED>
 COUNTED void load_matrices(unsigned (&r)[4], const void* row) { emulator_load_matrices(r, row, TRANSPOSED); }
 
 inline void mma(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulator_mma(c, a, b0, b1); }
+inline void prefetch(const void* at) { emulator_prefetch(at); }
 inline char* dynamic_shared() { return emulator_dynamic_shared(); }
 inline unsigned round_pair(float low, float high) { return emulator_round_pair(low, high); }
 

@@ -42,6 +42,8 @@ void emulator_write(void* to, const void* from, Size size, Size alignment) {
     memcpy(to, from, size);
 }
 
+void emulator_prefetch(const void* at) { allocation_of(static_cast<char*>(const_cast<void*>(at)), 1); }
+
 void emulator_atomic(int* at, int value, bool maximum) {
     allocation_of(reinterpret_cast<char*>(at), sizeof *at);
     *at = maximum ? std::max(*at, value) : std::min(*at, value);

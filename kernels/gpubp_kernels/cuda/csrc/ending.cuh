@@ -11,8 +11,19 @@ DEVICE int matrix_of_block(const Matrices& matrices) {
     return index;
 }
 
+// What an ending reads of four parameters. It is apart, so that the loads can be on their way during the product.
 struct Old {
     Pack<real> slots[1 + MOMENTS];
+
+    static DEVICE Old fetch(const State& state, Index at) {
+        Old old = {};
+        if (ENDING != STORE) {
+            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) old.slots[slot] = load(state.slots + slot * state.size + at);
+        } else if (state.accumulate) {
+            old.slots[0] = load(state.gradient + at);
+        }
+        return old;
+    }
 };
 
 struct Ending {
@@ -40,22 +51,7 @@ struct Ending {
         }
     }
 
-    DEVICE real* slot_at(int slot, Index at) const { return state.slots + slot * state.size + at; }
-
-    // Apart from `apply`, so that the loads can be on their way while the gradient is computed.
-    DEVICE Old fetch(Index within) const {
-        Old old = {};
-        const Index at = matrix.offset + within;
-        if (ENDING != STORE) {
-            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) old.slots[slot] = load(slot_at(slot, at));
-        } else if (state.accumulate) {
-            old.slots[0] = load(state.gradient + at);
-        }
-        return old;
-    }
-
-    DEVICE void apply(Index within, int column, Old old, Pack<real> g) {
-        const Index at = matrix.offset + within;
+    DEVICE void apply(Index at, int column, Old old, Pack<real> g) {
         if (ENDING == STORE) {
             g += old.slots[0];
             store(state.gradient + at, g);
@@ -73,7 +69,7 @@ struct Ending {
             UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) old.slots[slot].at[i] = values[slot];
         }
         if (ENDING != UPDATE) return;
-        UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) store(slot_at(slot, at), old.slots[slot]);
+        UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) store(state.slots + slot * state.size + at, old.slots[slot]);
         if constexpr (sizeof(operand) == 2) store(state.rounded + at, old.slots[0]);
     }
 

@@ -18,12 +18,12 @@ extern "C" __global__ void __launch_bounds__(256) finish(
     Ending ending(batch, state, matrix);
     if (matrix.parts == 1) {
         for (Index at = 4 * (Index(block) * 256 + threadIdx.x); at < size; at += 4 * 256 * blocks)
-            ending.apply(at, column(at), ending.fetch(at), load(matrix.right + at));
+            ending.apply(matrix.offset + at, column(at), Old::fetch(state, matrix.offset + at), load(matrix.right + at));
     } else {
         for (Index first = 4 * 32 * Index(block); first < size; first += 4 * 32 * blocks) {
             const Index at = first + 4 * (threadIdx.x % 32);
             const bool finishes = threadIdx.x < 32 && at < size;
-            const Old old = finishes ? ending.fetch(at) : Old{};
+            const Old old = finishes ? Old::fetch(state, matrix.offset + at) : Old{};
             Pack<real> sum = {};
             if (at < size) {
                 _Pragma("unroll 8") for (int part = threadIdx.x / 32; part < matrix.parts; part += 8)
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(256) finish(
             __syncthreads();  // every warp's sum is there
             if (finishes) {
                 UNROLL for (int warp = 1; warp < 8; ++warp) sum += load(of_thread[32 * warp + threadIdx.x].at);
-                ending.apply(at, column(at), old, sum);
+                ending.apply(matrix.offset + at, column(at), old, sum);
             }
             __syncthreads();  // and has been read
         }

@@ -103,9 +103,9 @@ struct Warp {
     unsigned* shared;
     int first;  // this warp's first row in the current tile
     double cost;
-    int sources[STACK][2];               // the next tile's rows in the data set
+    int sources[STACK][2];                    // the next tile's rows in the data set
     Pack<float> inputs[STACK][2][BLOCKS<0>];  // and their inputs, on their way from memory
-    Target targets[STACK][2];
+    Row rows[STACK][2];                       // the current tile's
     Gradients<TRAIN ? LAYERS : 0> gradients;
 
     // Rows past the batch's end repeat its last one, with a delta of 0.
@@ -118,9 +118,9 @@ struct Warp {
     }
 
     template <int l>
-    DEVICE void keep(int buffer, const Rows<l, Fragment>& rows) const {
+    DEVICE void keep(int buffer, const Rows<l, Fragment>& values) const {
         UNROLL for (int s = 0; s < STACK; ++s)
-            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) rows.at[s][j].write(own<l>(buffer, s, j));
+            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) values.at[s][j].write(own<l>(buffer, s, j));
     }
 
     template <int l>
@@ -162,12 +162,21 @@ struct Warp {
                 }
     }
 
+    // Dense targets would take too many registers, so they wait in the cache.
+    DEVICE void request_targets() const {
+        constexpr int N = Shape<LAYERS>::N;
+        if (const float* y = batch.route->y)
+            UNROLL for (int s = 0; s < STACK; ++s)
+                UNROLL for (int half = 0; half < 2; ++half)
+                    prefetch(y + Index(rows[s][half].source) * N + lane_index() % 4 * (N - 1) / 3);
+    }
+
     DEVICE void run_tile() {
         Rows<0, Fragment> x;
         bool finite = true;
         UNROLL for (int s = 0; s < STACK; ++s)
             UNROLL for (int q = 0; q < 4; ++q) {
-                if (q < 2) targets[s][q].read(batch, row(first, s, q), Shape<LAYERS>::N);
+                if (q < 2) rows[s][q] = batch.row[row(first, s, q)];
                 UNROLL for (int j = 0; j < BLOCKS<0>; ++j) {
                     const float* pair = inputs[s][q % 2][j].at + q / 2 * 2;
                     finite &= is_finite(pair[0]) & is_finite(pair[1]);
@@ -195,6 +204,7 @@ struct Warp {
                 const Fragment w = Fragment::right_transposed(shared + Shape<l>::W + (j * BLOCKS<l - 1> + k) * BLOCK_WORDS);
                 UNROLL for (int s = 0; s < STACK; ++s) z.at[s][j].add_product(a_in.at[s][k], w);
             }
+        if constexpr (l == 1 && LAYERS > 1) request_targets();
         if constexpr (l == LAYERS) head(z);
         else forward<l + 1>(activate<l>(z));
     }
@@ -225,7 +235,7 @@ struct Warp {
         UNROLL for (int s = 0; s < STACK; ++s) {
             Sums by_z[BLOCKS<LAYERS>] = {};
             UNROLL for (int half = 0; half < 2; ++half) {
-                const Target& target = targets[s][half];
+                const Target target(batch, rows[s][half], Shape<LAYERS>::N);
                 const Index at = position(first, s, half);
                 const bool live = at < batch.rows;
                 const real row_cost = run_head(QuadRow{z.at[s], target, half}, [&](int place, real output, real slope) {

@@ -22,7 +22,7 @@ struct Block {
     real* outputs;
     real* scratch;
     int first;  // row
-    Target target;
+    Target target;  // of the row whose head this warp computes
 
     // Rows past the batch's end repeat its last one, and store nothing.
     DEVICE bool live(int r) const { return first + r < batch.rows; }
@@ -153,7 +153,7 @@ struct Block {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) rows(
     const __grid_constant__ Batch batch, const __grid_constant__ Layers layers) {
     real* const shared = reinterpret_cast<real*>(dynamic_shared());
-    Block block{batch, layers, batch.route->outputs, shared, int(blockIdx.x) * ROWS, {}};
-    if (threadIdx.x < 32 * ROWS) block.target.read(batch, block.row(threadIdx.x / 32), Shape<LAYERS>::N);
+    const int first = blockIdx.x * ROWS, own = min(first + int(threadIdx.x / 32) % ROWS, batch.rows - 1);
+    const Block block{batch, layers, batch.route->outputs, shared, first, Target(batch, batch.row[own], Shape<LAYERS>::N)};
     block.through<FIRST>(nullptr, shared + SCRATCH);
 }

@@ -5,12 +5,9 @@ struct Target {
     int label;
     real on, off, weight, share;  // a target is y * on + off; share multiplies the row's delta
 
-    DEVICE void read(const Batch& batch, int row, int n_out) {
-        const Step& step = *batch.step;
-        dense = batch.route->y ? batch.route->y + Index(batch.row[row].source) * n_out : nullptr;
-        label = batch.row[row].label;
-        weight = batch.row[row].weight;
-        on = step.y_scale, off = step.y_shift, share = step.scale * weight;
+    DEVICE Target(const Batch& batch, const Row& row, int n_out) : label(row.label), weight(row.weight) {
+        dense = batch.route->y ? batch.route->y + Index(row.source) * n_out : nullptr;
+        on = batch.step->y_scale, off = batch.step->y_shift, share = batch.step->scale * weight;
     }
 
     DEVICE real operator[](int j) const { return fma(dense ? dense[j] : real(j == label), on, off); }

@@ -82,7 +82,7 @@ DEVICE const real* multiply(Left left, Right right, int inner) {
         __syncthreads();  // the panels are whole
         if (start + DEPTH < inner) left.fetch(start + DEPTH, inner), right.fetch(start + DEPTH, inner);
         const int depth = min(DEPTH, inner - start);
-        _Pragma("unroll 2") for (int k = 4 * slice; k < depth; k += 4 * SLICES) {
+        _Pragma("unroll 1") for (int k = 4 * slice; k < depth; k += 4 * SLICES) {
             Pack<real> a[4], b[4];
             Left::read(shared, threadIdx.x / SIDE % SIDE, k, a);
             Right::read(shared + PANEL, threadIdx.x % SIDE, k, b);

@@ -11,7 +11,6 @@ from gpubp_kernels.cuda.plans.base import Batch, Ending, Plan, Stored
 from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import State
 
-_FORWARD_BLOCKS = 2  # per multiprocessor; with gradients in registers there is room for one only
 
 
 class NarrowPlan(Plan):
@@ -21,7 +20,7 @@ class NarrowPlan(Plan):
         if tiling is None:
             raise ValueError("this work does not suit the narrow plan")
         self._tile_rows = tiling.rows
-        self._most = limits.multiprocessors * (1 if work.backward else _FORWARD_BLOCKS)
+        self._most = limits.multiprocessors  # a block takes all of one's registers
         super().__init__(state, work, BF16, n_costs=self._most, staged=not work.plain_input)
         shape = self._blocks(work.capacity), state.layout.size
         self._parts: Array = state.gpu.xp.empty(shape, self.real) if work.backward else None

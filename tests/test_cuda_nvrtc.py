@@ -1,0 +1,149 @@
+"""NVIDIA's own compiler accepts every kernel, for old and new cards, and keeps the workloads' values in registers."""
+
+import re
+from functools import cache
+from importlib.resources import files
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from conftest import emulated, lacking
+
+import gpubp
+from gpubp import devices, ops
+from gpubp_kernels.cuda import choice
+from gpubp_kernels.cuda.choice import Limits, Work
+from gpubp_kernels.cuda.gpu import Gpu
+from gpubp_kernels.cuda.plans import PLANS
+from gpubp_kernels.cuda.records import read_source, records
+from gpubp_kernels.cuda.schedule import Job, Schedule, Update
+from gpubp_kernels.cuda.source import Kernel
+
+# T4, A100, RTX 4090, H100 and RTX 5090.
+CARDS = {
+    75: Limits(75, 40, 65_536, 16 << 30),
+    80: Limits(80, 108, 166_912, 40 << 30),
+    89: Limits(89, 128, 101_376, 24 << 30),
+    90: Limits(90, 132, 232_448, 80 << 30),
+    120: Limits(120, 170, 101_376, 32 << 30),
+}
+# The wide workload has the medium one's kernels: the library plan's do not depend on the shape.
+WORKLOADS = [
+    ([784, 256, 128, 10], 128, "float32", "small"),
+    ([32, 64, 64, 64, 64, 16], 262_144, "bf16", "narrow"),
+    ([784, 1024, 1024, 10], 1024, "tf32", "library"),
+    ([784, 1024, 1024, 10], 1024, "bf16", "library"),
+]
+
+
+@cache
+def nvrtc():
+    """CuPy's binding, and the options that CuPy adds to ours. Neither needs a driver."""
+    try:
+        from cupy._core.core import assemble_cupy_compiler_options
+        from cupy.cuda import nvrtc
+
+        nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        lacking(f"NVRTC is not installed: {error}")
+    return nvrtc, [*assemble_cupy_compiler_options(()), "-ftz=true", "--device-as-default-execution-space"]
+
+
+@cache
+def compiled(kernel, capability, appendix=""):
+    """The compiler's report, and the PTX."""
+    binding, options = nvrtc()
+    program = binding.createProgram(kernel.text() + appendix, f"{kernel.name}.cu", [], [])
+    try:
+        binding.compileProgram(program, [*kernel.options, *options, f"-arch=sm_{capability}", "--ptxas-options=-v", "--no-cache"])
+        assert binding.getCUBIN(program)
+        return binding.getProgramLog(program), binding.getPTX(program).decode()
+    except binding.NVRTCError:
+        pytest.fail(binding.getProgramLog(program))
+    finally:
+        binding.destroyProgram(program)
+
+
+def kernels_of(capability, layers, work, precision, plan=None, clip=False, **settings):
+    """The plan for some work on that card, and the kernels that it would launch."""
+    from emulator import Card
+
+    found, limits = [], CARDS[capability]
+    with emulated(Card("card", *limits)), patch.object(Gpu, "_compile", lambda gpu, kernel: found.append(kernel) or print):
+        state = gpubp.Network(layers, precision=precision, device="cuda", **settings)._engine._state
+        name = plan or choice.choose(state.architecture, work, devices.gpu("cuda").limits)
+        schedule = Schedule(name, PLANS[name](state, work))
+        schedule.program(Job(work.capacity, update=Update(gpubp.Adam().rule, clip, None) if work.backward else None))
+        if schedule.plan.keeps_rounded:
+            found.append(Kernel("round_parameters", schedule.plan.real, schedule.plan.operand))
+    return name, [*found, Kernel("stage", schedule.plan.real, schedule.plan.operand)]
+
+
+def shared_bytes(kernel, report):
+    return kernel.shared + sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("layers", "batch", "precision", "plan"), WORKLOADS, ids=str)
+def test_the_workloads_do_not_spill(layers, batch, precision, plan, capability):
+    nvrtc()
+    name, kernels = kernels_of(capability, layers, Work(batch, True, plain_input=True), precision)
+    assert name == plan
+    for kernel in kernels:
+        report, _ = compiled(kernel, capability)
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report, (kernel.name, report)
+        assert shared_bytes(kernel, report) <= CARDS[capability].shared
+
+
+def every_operation(a, y):
+    smooth = ops.sin(a) * ops.cos(y) + ops.log1p(ops.exp(a)) / ops.sqrt(1 + y * y) + ops.expm1(ops.tanh(-a))
+    return ops.sum(ops.minimum(smooth, 1e300)) + ops.max(abs(a - y) ** 1.5 * ((a > y) & (a != 0) | (y <= 0)))
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90, 120])
+def test_every_family_compiles(capability):
+    nvrtc()
+    settings = {"activation": "gelu", "cost": gpubp.Cost(every_operation), "clip": True}
+    cases = [("general", "float64"), ("small", "float32"), ("library", "bf16"), ("narrow", "bf16")]
+    by_name = {}
+    for plan, precision in cases[: 3 if capability < choice.TENSOR_CORES else 4]:
+        _, kernels = kernels_of(capability, [20, 33, 3], Work(64, True, (0.5,)), precision, plan, **settings)
+        by_name = {kernel.name: kernel for kernel in kernels} | by_name
+    for kernel in by_name.values():
+        report, _ = compiled(kernel, capability)
+        assert "warning" not in report.replace("warning #177", ""), report  # unused parts of the common headers
+        assert shared_bytes(kernel, report) <= CARDS[capability].shared
+    families = {path.name.removesuffix(".cu") for path in (files("gpubp_kernels.cuda") / "csrc").iterdir()}
+    lacked = {"narrow", "round_parameters"} if capability < choice.TENSOR_CORES else set()
+    assert set(by_name) == {name for name in families if "." not in name} - lacked
+
+
+def test_float32_formulas_stay_in_float32_and_no_sum_is_atomic():
+    nvrtc()
+    _, kernels = kernels_of(90, [20, 33, 3], Work(64, True), "float32", "general", activation="gelu")
+    for kernel in kernels:
+        _, ptx = compiled(kernel, 90)
+        assert not re.search(r"\b(atom|red)\.\S*f(32|64)", ptx)
+        assert kernel.name not in ("forward", "delta") or ".f64" not in ptx
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_records_have_the_same_layout_on_the_host(real):
+    real, checks = np.dtype(real), []
+    for name in re.findall(r"struct (\w+)", read_source("records.cuh")):
+        dtype = records(real)[name]
+        checks.append(f"static_assert(sizeof({name}) == {dtype.itemsize});")
+        checks += [f"static_assert(sizeof({name}::{field}) == {dtype[field].itemsize});" for field in dtype.names]
+    assert "Compiling entry function" in compiled(Kernel("tally", real, real), 90, "\n".join(checks))[0]
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_tilings_fit_each_card(capability):
+    rng, limits = np.random.default_rng(capability), CARDS[capability]
+    for _ in range(100):
+        layers = (2 ** rng.uniform(1, rng.choice([7, 11]), rng.integers(2, 11))).astype(int).tolist()
+        precision = choice.precision_in_use(rng.choice(["float32", "float64", "bf16"]), limits)
+        architecture = gpubp.blueprint.Blueprint.checked(layers, "gelu", "quadratic", None, precision, 0).architecture
+        work = Work(int(2 ** rng.uniform(0, 18)), bool(rng.integers(2)))
+        for tiling in (choice.small_tiling(architecture, work, limits), choice.narrow_tiling(architecture, work, limits)):
+            assert tiling is None or tiling.shared + 256 <= limits.shared  # block_sum's static 256 bytes
