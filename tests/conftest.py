@@ -3,40 +3,13 @@
 Tests of CUDA code run on the emulator, and again on a real GPU if there is one. `pytest -m gpu` runs only the latter.
 """
 
-import os
-from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
+from gpus import emulated, real_gpu
 
 import gpubp
-from gpubp import devices
 from gpubp_kernels.cuda import choice
-
-
-def lacking(reason):
-    """Skip for want of a tool, unless this is a run in which none may be missing."""
-    (pytest.fail if os.environ.get("GPUBP_REQUIRE_TOOLS") == "1" else pytest.skip)(reason)
-
-
-@contextmanager
-def emulated(*cards):
-    try:
-        import emulator
-    except ModuleNotFoundError as error:
-        lacking(f"the CUDA emulator needs {error.name}")
-    if reason := emulator.missing_tool():
-        lacking(reason)
-    with emulator.installed(*cards) as machine:
-        yield machine
-
-
-def real_gpu():
-    try:
-        devices.resolve("cuda")
-    except gpubp.DeviceError as error:
-        pytest.skip(str(error))
-    return nullcontext()
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from conftest import emulated, lacking
+from gpus import emulated
+from processes import lacking
 
 import gpubp
 from gpubp import devices, ops
@@ -45,7 +46,7 @@ def nvrtc():
 
         nvrtc.getVersion()
     except (ImportError, RuntimeError) as error:
-        lacking(f"NVRTC is not installed: {error}")
+        lacking(f"CuPy and NVRTC: {error}")
     return nvrtc, [*assemble_cupy_compiler_options(()), "-ftz=true", "--device-as-default-execution-space"]
 
 
@@ -66,10 +67,8 @@ def compiled(kernel, capability, appendix=""):
 
 def kernels_of(capability, layers, work, precision, plan=None, clip=False, **settings):
     """The plan for some work on that card, and the kernels that it would launch."""
-    from emulator import Card
-
     found, limits = [], CARDS[capability]
-    with emulated(Card("card", *limits)), patch.object(Gpu, "_compile", lambda gpu, kernel: found.append(kernel) or print):
+    with emulated(**limits._asdict()), patch.object(Gpu, "_compile", lambda gpu, kernel: found.append(kernel) or print):
         state = gpubp.Network(layers, precision=precision, device="cuda", **settings)._engine._state
         name = plan or choice.choose(state.architecture, work, devices.gpu("cuda").limits)
         schedule = Schedule(name, PLANS[name](state, work))

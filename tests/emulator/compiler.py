@@ -37,8 +37,8 @@ class Module(ctypes.Structure):
 
 
 def missing_tool():
-    """Why the emulator cannot run here, or None."""
-    return None if sys.platform == "linux" and shutil.which("g++") else "the CUDA emulator needs g++ on Linux"
+    """What the emulator lacks here, or None."""
+    return None if sys.platform == "linux" and shutil.which("g++") else "g++ on Linux"
 
 
 @cache

@@ -1,8 +1,7 @@
-"""A stand-in for `cupy.cuda.nccl`, between ranks that are threads of one process."""
+"""A stand-in for `cupy.cuda.nccl`, between the processes of an MPI job that each have an emulator."""
 
 import os
-import threading
-from types import SimpleNamespace
+import sys
 
 import numpy as np
 
@@ -15,8 +14,6 @@ NCCL_SUM, NCCL_MIN = 0, 3
 
 _DTYPES = {NCCL_INT32: np.int32, NCCL_FLOAT32: np.float32, NCCL_FLOAT64: np.float64}
 _OPERATIONS = {NCCL_SUM: np.add, NCCL_MIN: np.minimum}
-_PATIENCE = 120  # seconds; another rank may be compiling
-_groups = {}
 
 
 def get_unique_id():
@@ -27,21 +24,13 @@ class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         if not isinstance(commId, bytes) or len(commId) != 128:
             raise ValueError("commId must be 128 bytes")
-        group = SimpleNamespace(barrier=threading.Barrier(ndev, timeout=_PATIENCE), offers=[None] * ndev)
-        self._group, self._rank, self._device = _groups.setdefault(commId, group), rank, machine().device
-        if len(set(self._exchange(self._device))) < ndev:
-            raise EmulatorError("NCCL: two ranks are on one GPU")
-
-    def _exchange(self, offer):
-        group = self._group
-        try:
-            group.offers[self._rank] = offer
-            group.barrier.wait()
-            offers = list(group.offers)
-            group.barrier.wait()
-        except threading.BrokenBarrierError:
-            raise EmulatorError("NCCL: a rank never made this call, so the others would hang") from None
-        return offers
+        self._device = machine().device
+        self._exchange = sys.modules["mpi4py.MPI"].COMM_WORLD.Dup().allgather if ndev > 1 else lambda offer: [offer]
+        identities, ranks, devices = zip(*self._exchange((commId, rank, self._device)), strict=True)
+        if len(set(identities)) > 1 or sorted(ranks) != list(range(ndev)):
+            raise EmulatorError("NCCL: the ranks do not agree on their communicator")
+        if len(set(devices)) < ndev:
+            raise RuntimeError("NCCL_ERROR_INVALID_USAGE: two ranks are on one GPU")
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         lane, dtype = lane_of(stream), np.dtype(_DTYPES[datatype])

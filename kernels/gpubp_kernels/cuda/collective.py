@@ -1,6 +1,7 @@
 """Sums across the GPUs of a team, by NCCL."""
 
 import importlib
+from functools import cache
 
 import numpy as np
 
@@ -15,13 +16,17 @@ class Collective:
     """A communicator. Every rank makes its own at the same point, with its GPU selected."""
 
     def __init__(self, gpu: Gpu, team: Team) -> None:
-        self.team = team
         self._nccl = nccl = importlib.import_module("cupy.cuda.nccl")
         if not nccl.available:
             major = gpu.xp.cuda.runtime.runtimeGetVersion() // 1000
             raise UnusableGpuError(f"training on several GPUs needs NCCL: pip install nvidia-nccl-cu{major}")
         identity = team.broadcast(nccl.get_unique_id() if team.rank == 0 else b"")
-        self._communicator = nccl.NcclCommunicator(team.size, identity, team.rank)
+        try:
+            self._communicator = nccl.NcclCommunicator(team.size, identity, team.rank)
+        except RuntimeError as error:
+            raise UnusableGpuError(
+                f"NCCL cannot connect the ranks ({error}). Each needs a GPU of its own; NCCL_DEBUG=WARN tells more"
+            ) from error
 
     def sum(self, values: Array) -> Operation:
         kind = self._nccl.NCCL_FLOAT64 if values.dtype == np.float64 else self._nccl.NCCL_FLOAT32
@@ -34,3 +39,6 @@ class Collective:
     def _all_reduce(self, array: Array, count: int, kind: int, operation: int) -> Operation:
         all_reduce, start = self._communicator.allReduce, address(array)
         return lambda stream: all_reduce(start, start, count, kind, operation, stream.ptr)
+
+
+connect = cache(Collective)  # that takes seconds, so all of a team's networks share one

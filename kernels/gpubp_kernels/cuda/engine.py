@@ -10,9 +10,8 @@ import numpy as np
 
 from gpubp_kernels.backend import Array, HostArray, is_sparse, on_gpu
 from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Product, Steps, Team, share
-from gpubp_kernels.cuda import choice, feed, self_check, staging
+from gpubp_kernels.cuda import choice, collective, feed, self_check, staging
 from gpubp_kernels.cuda.choice import Work
-from gpubp_kernels.cuda.collective import Collective
 from gpubp_kernels.cuda.feed import Shuffle, Window, feed_for, upload
 from gpubp_kernels.cuda.gpu import Gpu, clear
 from gpubp_kernels.cuda.interrupts import uninterrupted
@@ -43,7 +42,6 @@ class CudaEngine(Engine):
         self._gpu, self.forced_plan, self.forced_capacity = gpu, plan, capacity
         self._failed_plans: set[str] = set()
         self._schedules: dict[Work, Schedule] = {}
-        self._collective: Collective | None = None
         with gpu.selected(), self._naming_sizes():
             self._state = State(gpu, replace(architecture, precision=self.precision))
             gpu.stream.synchronize()
@@ -85,7 +83,7 @@ class CudaEngine(Engine):
         with self._call(batch):
             shuffle = None if steps.epoch is None else Shuffle(steps.key, steps.epoch)
             rows = feed_for(state, data, shuffle, share_only=team is not None)
-            update = Update(steps.rule, steps.clip > 0, self._communicator(team) if team else None)
+            update = Update(steps.rule, steps.clip > 0, collective.connect(self._gpu, team) if team else None)
             capacity = self._rows_at_once(batch, self._gpu.limits.memory // _TRAINING_SHARE)
             schedule = self._schedule(Work(capacity, True, steps.dropout, rows.plain, layerwise=team is not None))
             state.rounded_is_current &= schedule.plan.keeps_rounded
@@ -215,12 +213,6 @@ class CudaEngine(Engine):
             self._failed_plans.add(name)
             message = f"gpubp's {name} plan failed its check on the {self._gpu.name}, so a slower one runs: {fault}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    def _communicator(self, team: Team) -> Collective:
-        if self._collective is None or self._collective.team is not team:
-            self._schedules.clear()  # their programs hold the old one
-            self._collective = Collective(self._gpu, team)
-        return self._collective
 
     def _has_room(self, size: int) -> bool:
         """Whether `size` bytes of data leave room for the moments, the gradient and the work buffers."""

@@ -11,7 +11,7 @@ DEVICE int matrix_of_block(const Matrices& matrices) {
     return index;
 }
 
-// What an ending reads of four parameters. It is apart, so that the loads can be on their way during the product.
+// What an ending reads of four parameters. It is apart, so that the loads can be on their way during a sum.
 struct Old {
     Pack<real> slots[1 + MOMENTS];
 

@@ -15,15 +15,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gradient(
     const Corner corner(block, matrix.ld);
     const auto wanted = [&](Piece p) { return p.within(matrix.rows - corner.row, matrix.ld - corner.column); };
     const auto place = [&](Piece p) { return matrix.offset + Index(corner.row + p.row) * matrix.ld + corner.column + p.column; };
-    if (ENDING != STORE && threadIdx.x == 0) prefetch(batch.step), prefetch(&batch.step->penalty), prefetch(batch.status);
-    Old old = PIECES == 1 && wanted(0) ? Old::fetch(state, place(0)) : Old{};
+    if (ENDING != STORE) {  // what the ending reads comes into the cache meanwhile: there are no registers to spare
+        if (threadIdx.x == 0) prefetch(batch.step), prefetch(&batch.step->penalty), prefetch(batch.status);
+        for (int p = 0; p < PIECES; ++p)
+            for (int slot = 0; slot <= MOMENTS && wanted(p); ++slot) prefetch(state.slots + slot * state.size + place(p));
+    }
     const real* products = multiply(Panel<false>{matrix.left, matrix.stride, corner.row, matrix.rows},
                                     Panel<false>{matrix.right, matrix.ld, corner.column, matrix.ld}, batch.rows);
     Ending ending(batch, state, matrix);
     for (int p = 0; p < PIECES; ++p) {
         if (!wanted(p)) continue;
-        if (PIECES > 1) old = Old::fetch(state, place(p));
-        ending.apply(place(p), corner.column + Piece(p).column, old, Piece(p).sum(products));
+        ending.apply(place(p), corner.column + Piece(p).column, Old::fetch(state, place(p)), Piece(p).sum(products));
     }
     ending.close(block);
 }
