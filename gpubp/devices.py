@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import warnings
+from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -53,6 +55,23 @@ def make_engine(architecture: Architecture, device: str, engine: str, threads: i
     return (GpuArrayEngine if engine == "array" else CudaEngine)(architecture, gpu(device))
 
 
+class OnGpu:
+    """A network's lock, which also makes its GPU the current one: CuPy checks and scores arrays there."""
+
+    def __init__(self, lock: threading.RLock, device: str) -> None:
+        self._lock, self._gpu = lock, gpu(device)
+        self._selections: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self._gpu.selected())  # first, as it raises after a fork, when the lock may be taken
+            stack.enter_context(self._lock)
+            self._selections.append(stack.pop_all())
+
+    def __exit__(self, *_: object) -> None:
+        self._selections.pop().close()
+
+
 def forget() -> None:
     """Look at the machine afresh."""
     for function in (driver, _open, _automatic):
@@ -67,7 +86,7 @@ def _open(index: int) -> Gpu | str:
     """A working GPU, or why it is none."""
     try:
         return discovery.open_gpu(driver(), index)
-    except discovery.UnusableGpuError as error:
+    except DeviceError as error:
         return str(error)
 
 

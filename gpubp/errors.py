@@ -1,12 +1,10 @@
 """The exceptions that gpubp adds to ValueError and TypeError, and its warning."""
 
+from gpubp_kernels.backend import DeviceError as DeviceError
+
 
 class DivergenceError(ValueError):
     """The cost stopped being finite. The network's weights still are."""
-
-
-class DeviceError(RuntimeError):
-    """The GPU that was asked for cannot be used."""
 
 
 class TrainingWarning(UserWarning):

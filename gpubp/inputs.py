@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpubp_kernels.backend import Array, is_sparse, namespace, on_gpu, to_host
+from gpubp_kernels.backend import Array, is_sparse, namespace, on_gpu, to_current_gpu, to_host
 from gpubp_kernels.contract import INPUT_DTYPES
 
 MAX_ROWS = 2**31 - 1
@@ -35,10 +35,10 @@ def _convert(name: str, value: Any, gpu: bool) -> Array:
         value = value.float() if value.dtype == torch.bfloat16 else value
         value = value if gpu else value.cpu()
     if on_gpu(value):
-        return value if gpu else value.get()
+        return to_current_gpu(value) if gpu else value.get()
     if hasattr(value, "__dlpack_device__"):
         if gpu and value.__dlpack_device__()[0] == _DLPACK_CUDA:
-            return sys.modules["cupy"].from_dlpack(value)
+            return to_current_gpu(sys.modules["cupy"].from_dlpack(value))
         if not hasattr(value, "__array__"):
             return np.from_dlpack(value)
     if is_sparse(value):

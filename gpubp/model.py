@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -28,7 +28,8 @@ class Model:
     """All of a `Network` that does not involve data. One lock lets threads share it."""
 
     def __init__(self, state: State, device: str, engine: str, threads: int | None) -> None:
-        self._lock = threading.RLock()
+        self._mutex = threading.RLock()
+        self._lock: AbstractContextManager[object] = self._mutex
         self._engine_name = one_of("engine", engine, devices.ENGINES)
         self._threads = None if threads is None else whole("threads", threads)
         self._scaling: HostArray | None = None
@@ -51,6 +52,7 @@ class Model:
         architecture = state.blueprint.architecture
         self._take_up(state, devices.make_engine(architecture, device, self._engine_name, threads))
         self._device, self._gpu, self._engine_threads = device, device != "cpu", threads
+        self._lock = devices.OnGpu(self._mutex, device) if self._gpu else self._mutex
 
     def _restore(self, state: State) -> None:
         """Take up an earlier `state` of this network. Attachments that it has now are kept."""
@@ -82,6 +84,7 @@ class Model:
             threads = self._threads or team.own_threads()
             if (device, threads) != (self._device, self._engine_threads):
                 self._start(self._state(), devices.resolve(device), threads)
+                limits.enter_context(self._lock)  # which selects the new GPU
             if self.engine == "array":
                 limits.enter_context(threadpool_limits(threads, "blas"))
             counts = repr((self.seed, self.steps, replace(self._progress, pace=0))).encode()

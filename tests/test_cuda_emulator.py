@@ -1,10 +1,11 @@
-"""The emulator is the only proof of the CUDA code where there is no GPU, so it must catch what a GPU would get wrong."""
+"""Where there is no GPU the emulator is the only proof, so it must catch what would go wrong on one."""
 
 import ctypes
 import importlib
 import inspect
 import re
 import sys
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -37,7 +38,9 @@ def cupy(machine):
 def test_a_fault_planted_in_a_kernel_is_caught(machine, monkeypatch, file, right, wrong, complaint):
     read = source.read_source
     assert right in read(file)
-    monkeypatch.setattr(source, "read_source", lambda name: read(name).replace(right, wrong) if name == file else read(name))
+    monkeypatch.setattr(
+        source, "read_source", lambda name: read(name).replace(right, wrong) if name == file else read(name)
+    )
     net = on_plan("general", [5, 3], capacity=67)
     with pytest.raises(AssertionError, match=complaint):
         net.predict(make_data(net, 67)[0])
@@ -103,7 +106,9 @@ def parameters(function):
     """The names of a function's parameters. CuPy's compiled ones give theirs in the docstring."""
     if found := re.match(r"[\w.]+\((.*)\)", function.__doc__ or ""):
         listed = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", found[1])
-        return {re.split("[=:]", part)[0].split()[-1] for part in listed.split(",") if part.strip()} - {"self"}
+        return {re.split("[=:]", part)[0].split()[-1].lstrip("*") for part in listed.split(",") if part.strip()} - {
+            "self"
+        }
     return set(inspect.signature(function).parameters) - {"self"}
 
 
@@ -140,7 +145,11 @@ def test_the_real_cublaslt_takes_our_descriptors():
     for name, types in cublaslt.SIGNATURES.items():
         getattr(library, f"cublasLt{name}").argtypes = types
     for kind, arguments, attributes in [
-        ("MatmulDesc", (77, 0), {3: ctypes.c_int(1), 4: ctypes.c_int(1)}),
+        (
+            "MatmulDesc",
+            (77, 0),
+            {3: ctypes.c_int(1), 4: ctypes.c_int(1), 7: ctypes.c_uint32(6), 8: ctypes.c_void_p(256)},
+        ),
         ("MatrixLayout", (14, 32, 5, 32), {}),
         ("MatmulPreference", (), {1: ctypes.c_uint64(1 << 25), 3: ctypes.c_uint32(2)}),
     ]:
@@ -151,3 +160,16 @@ def test_the_real_cublaslt_takes_our_descriptors():
             assert configure(made, attribute, ctypes.byref(value), ctypes.sizeof(value)) == 0
         assert getattr(library, f"cublasLt{kind}Destroy")(made) == 0
     assert ctypes.sizeof(cublaslt.Heuristic) == 96
+
+
+def test_bank_conflicts_and_wasted_sectors_are_counted(machine, cupy):
+    code = """extern "C" __global__ void apart(float* x) {
+        __shared__ float column[32][32];
+        column[threadIdx.x][0] = 1;
+        __syncthreads();
+        x[8 * threadIdx.x] = column[0][0];
+    }"""
+    machine.traffic = defaultdict(sys.modules["emulator"].Traffic)
+    cupy.RawKernel(code, "apart")((1,), (32,), (cupy.empty(256, np.float32),))
+    counts = machine.traffic["apart"]
+    assert (counts.wavefronts, counts.least_wavefronts, counts.bytes_moved, counts.bytes_used) == (33, 2, 1024, 128)

@@ -27,7 +27,9 @@ def throw(error):
 
 
 def driver(**settings):
-    return lambda patch: patch.setattr(discovery, "load_driver", lambda: sys.modules["emulator.package"].Driver(**settings))
+    return lambda patch: patch.setattr(
+        discovery, "load_driver", lambda: sys.modules["emulator.package"].Driver(**settings)
+    )
 
 
 def no_cupy(patch):
@@ -90,6 +92,14 @@ def test_without_a_driver_auto_imports_nothing():
     assert not {"cupy", "gpubp_kernels.cuda.gpu"} & set(loaded)
 
 
+def test_cupy_imports_with_no_writable_home():
+    pytest.importorskip("cupy")
+    code = "import os; os.environ['HOME'] = os.devnull; os.environ.pop('CUPY_CACHE_DIR', None)\n"
+    code += "from gpubp_kernels.cuda import gpu; gpu.import_cupy(); print(os.environ['CUPY_CACHE_IN_MEMORY'])"
+    job = run_python("-c", code)
+    assert job.stdout == "1\n", job.stderr
+
+
 def test_auto_takes_the_first_gpu_that_works():
     with emulated({"capability": 61}, {}):
         assert gpubp.Network(LAYERS).device == "cuda:1"
@@ -144,7 +154,7 @@ def test_running_out_of_memory_names_the_sizes_and_changes_nothing():
             gpubp.Network([1000, 1000], device="cuda")
         net, twin = (gpubp.Network(LAYERS, device="cuda") for _ in range(2))
         hog = sys.modules["cupy"].empty(devices.gpu("cuda").available_memory() - 70_000, np.uint8)
-        with pytest.raises(MemoryError, match="32 at a time. Lower batch_size"):
+        with pytest.raises(MemoryError, match=r"32 at a time. Lower batch_size"):
             net.fit(X, Y, 1)
         del hog
         assert net.fit(X, Y, 1) == twin.fit(X, Y, 1)

@@ -56,7 +56,9 @@ def compiled(kernel, capability, appendix=""):
     binding, options = nvrtc()
     program = binding.createProgram(kernel.text() + appendix, f"{kernel.name}.cu", [], [])
     try:
-        binding.compileProgram(program, [*kernel.options, *options, f"-arch=sm_{capability}", "--ptxas-options=-v", "--no-cache"])
+        binding.compileProgram(
+            program, [*kernel.options, *options, f"-arch=sm_{capability}", "--ptxas-options=-v", "--no-cache"]
+        )
         assert binding.getCUBIN(program)
         return binding.getProgramLog(program), binding.getPTX(program).decode()
     except binding.NVRTCError:
@@ -110,7 +112,7 @@ def test_every_family_compiles(capability):
         by_name = {kernel.name: kernel for kernel in kernels} | by_name
     for kernel in by_name.values():
         report, _ = compiled(kernel, capability)
-        assert "warning" not in report.replace("warning #177", ""), report  # unused parts of the common headers
+        assert set(re.findall(r"warning #(\d+)", report)) <= {"128", "177"}, report  # code that this kernel leaves out
         assert shared_bytes(kernel, report) <= CARDS[capability].shared
     families = {path.name.removesuffix(".cu") for path in (files("gpubp_kernels.cuda") / "csrc").iterdir()}
     lacked = {"narrow", "round_parameters"} if capability < choice.TENSOR_CORES else set()
@@ -144,5 +146,8 @@ def test_tilings_fit_each_card(capability):
         precision = choice.precision_in_use(rng.choice(["float32", "float64", "bf16"]), limits)
         architecture = gpubp.blueprint.Blueprint.checked(layers, "gelu", "quadratic", None, precision, 0).architecture
         work = Work(int(2 ** rng.uniform(0, 18)), bool(rng.integers(2)))
-        for tiling in (choice.small_tiling(architecture, work, limits), choice.narrow_tiling(architecture, work, limits)):
+        for tiling in (
+            choice.small_tiling(architecture, work, limits),
+            choice.narrow_tiling(architecture, work, limits),
+        ):
             assert tiling is None or tiling.shared + 256 <= limits.shared  # block_sum's static 256 bytes

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse
-from gpus import emulated, on_plan
+from gpus import emulated, on_plan, real_gpu
 from processes import mpiexec, run_python
 from support import assert_close, assert_same_bits, make_data
 
@@ -59,7 +59,11 @@ def test_data_larger_than_the_card_streams_with_no_flag(monkeypatch):
 
 @pytest.mark.parametrize(
     ("skipped", "complaint"),
-    [("the kernels' wait", "stage may run beside"), ("the copy's wait", "a copy to the device may"), ("the host's", "pinned")],
+    [
+        ("the kernels' wait", "stage may run beside"),
+        ("the copy's wait", "a copy to the device may"),
+        ("the host's", "pinned"),
+    ],
 )
 def test_a_missing_wait_for_a_buffer_is_caught(machine, monkeypatch, skipped, complaint):
     keep_on_the_host(monkeypatch)
@@ -103,8 +107,6 @@ def test_work_follows_the_callers_stream_and_results_stay_on_the_device(cuda):
 @pytest.mark.gpu
 @pytest.mark.parametrize("library", ["torch", "jax"])
 def test_other_libraries_arrays_stay_on_the_gpu(library):
-    from gpus import real_gpu
-
     with real_gpu(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         module, net = pytest.importorskip(library), gpubp.Network([20, 33, 3], device="cuda")
@@ -146,7 +148,7 @@ class Alone:
 def one_step(net, team):
     rule, (x, y) = gpubp.SGD().rule, make_data(net, 40)
     steps = Steps(rule, rule.table(np.ones(1), np.array(0.1)), np.array([[1 / 40, 0.1]]), 0, 40, 0, None, team=team)
-    return net._engine.train(net._engine.place(Data(x, y), team), steps)
+    return net._engine.train(net._engine.place(Data(x, y.astype(np.float32) if y.ndim == 2 else y), team), steps)
 
 
 @pytest.mark.parametrize(("plan", "precision"), [("general", "float32"), ("library", "bf16"), ("narrow", "bf16")])

@@ -10,6 +10,10 @@ Array: TypeAlias = Any  # a NumPy or a CuPy array
 HostArray: TypeAlias = NDArray[Any]
 
 
+class DeviceError(RuntimeError):
+    """The GPU that was asked for cannot be used."""
+
+
 def on_gpu(array: object) -> bool:
     cupy = sys.modules.get("cupy")  # if nobody has imported CuPy, nobody holds one of its arrays
     return cupy is not None and isinstance(array, cupy.ndarray)
@@ -22,6 +26,12 @@ def namespace(*arrays: object) -> Any:
 
 def to_host(array: Array) -> Array:
     return array.get() if on_gpu(array) else array
+
+
+def to_current_gpu(array: Array) -> Array:
+    """A CuPy array, copied if it lies on another GPU. Going by the host waits for that one's stream."""
+    cupy = sys.modules["cupy"]
+    return array if array.device.id == cupy.cuda.runtime.getDevice() else cupy.asarray(array.get())
 
 
 def is_sparse(array: object) -> bool:

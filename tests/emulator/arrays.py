@@ -82,16 +82,17 @@ class ndarray(NDArrayOperatorsMixin):
         return out
 
     def set(self, arr, stream=None):
-        """From pinned memory this is asynchronous, so the host must leave `arr` alone until it has waited."""
-        start, sent = arr.ctypes.data, None
-        if any(first <= start < end for first, end in list(machine().pinned.items())):
-            sent = arr.tobytes()
+        """This is asynchronous: `arr` must live until the host has waited, and stay as it is if it is pinned."""
+        start = arr.ctypes.data
+        pinned = any(first <= start < end for first, end in list(machine().pinned.items()))
+        owner = weakref.ref(arr.base if isinstance(arr.base, np.ndarray) else arr)
+        sent = ctypes.string_at(start, arr.nbytes) if pinned else b""
 
         def check():
-            if sent is not None and arr.tobytes() != sent:
-                raise EmulatorError(
-                    "the host wrote to pinned memory that a copy could still be reading: a wait is missing"
-                )
+            if owner() is None:
+                raise EmulatorError("the host freed an array that a copy could still be reading: a wait is missing")
+            if ctypes.string_at(start, len(sent)) != sent:
+                raise EmulatorError("the host wrote to pinned memory that a copy could be reading: a wait is missing")
 
         if not self.flags.c_contiguous:
             raise RuntimeError("Cannot set to non-contiguous array")
@@ -186,44 +187,47 @@ def _as_index(part):
     return array(part) if isinstance(part, np.ndarray | list) else part  # CuPy does take these from the host
 
 
+def _unwrap(value, operands):
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"Unsupported type {type(value)}")
+    if isinstance(value, list | tuple):
+        return type(value)(_unwrap(item, operands) for item in value)
+    if isinstance(value, ndarray):
+        operands.append(value)
+        return value._values
+    return value
+
+
+def _wrap(value, operands):
+    if isinstance(value, list | tuple):
+        return type(value)(_wrap(item, operands) for item in value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    for operand in operands:
+        if isinstance(value, np.ndarray) and np.may_share_memory(value, operand._values):
+            return operand._view(value)
+    return array(value)
+
+
 def compute(function, *arguments, **options):
     """Call a NumPy function on device arrays, as work on the current stream."""
     operands = []
-
-    def unwrap(value):
-        if isinstance(value, np.ndarray):
-            raise TypeError(f"Unsupported type {type(value)}")
-        if isinstance(value, list | tuple):
-            return type(value)(map(unwrap, value))
-        if isinstance(value, ndarray):
-            operands.append(value)
-            return value._values
-        return value
-
-    def wrap(value):
-        if isinstance(value, list | tuple):
-            return type(value)(map(wrap, value))
-        if not isinstance(value, np.ndarray | np.generic):
-            return value
-        for operand in operands:
-            if isinstance(value, np.ndarray) and np.may_share_memory(value, operand._values):
-                return operand._view(value)
-        return array(value)
-
     out = options.get("out", ())
     written = out if isinstance(out, tuple) else (out,)
-    arguments, options = unwrap(arguments), {name: unwrap(value) for name, value in options.items()}
+    arguments, options = (
+        _unwrap(arguments, operands),
+        {name: _unwrap(value, operands) for name, value in options.items()},
+    )
     if function.__name__ not in _VIEWS:
         if any(operand._memory.device != machine().device for operand in operands):
             raise ValueError("the device where an array resides is different from the current device")
         spans = [operand._span(any(operand is each for each in written)) for operand in operands]
         machine().submit(_lane(), function.__name__, lambda: spans)
     with np.errstate(all="ignore"):
-        return wrap(function(*arguments, **options))
+        return _wrap(function(*arguments, **options), operands)
 
 
 def array(obj, dtype=None, copy=True, order="K"):
-    """C-contiguous, whatever `order` says."""
     if isinstance(obj, ndarray):
         if obj._memory.device == machine().device:
             return obj.astype(dtype or obj.dtype, order=order, copy=bool(copy))
@@ -242,10 +246,10 @@ def empty(shape, dtype=float):
     return ndarray(shape, dtype)
 
 
-def from_dlpack(x):
-    if x.__dlpack_device__()[0] != 2:
+def from_dlpack(array):
+    if array.__dlpack_device__()[0] != 2:
         raise TypeError("CPU arrays cannot be directly imported to CuPy")
-    return x.__dlpack__(stream=get_current_stream().ptr or 1)
+    return array.__dlpack__(stream=get_current_stream().ptr or 1)
 
 
 def alloc_pinned_memory(size):

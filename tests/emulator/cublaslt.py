@@ -14,11 +14,12 @@ from .streams import lane_of, machine
 _F32, _F64, _BF16 = 0, 1, 14
 _DTYPES = {_F32: np.dtype(np.float32), _F64: np.dtype(np.float64), _BF16: np.dtype(ml_dtypes.bfloat16)}
 _TF32 = 77
+_DEFAULT, _RELU_BIAS = 1, 6
 # Compute type, scale type, the type of A and B, and that of C and D.
 _SUPPORTED = {(68, _F32, _F32, _F32), (68, _F32, _BF16, _BF16), (68, _F32, _BF16, _F32), (_TF32, _F32, _F32, _F32)}
 _SUPPORTED.add((70, _F64, _F64, _F64))
 _ATTRIBUTES = {
-    "description": {3: ("transa", 4), 4: ("transb", 4)},
+    "description": {3: ("transa", 4), 4: ("transb", 4), 7: ("epilogue", 4), 8: ("bias", 8)},
     "preference": {1: ("workspace", 8), 3: ("schemes", 4)},
 }
 _OUT = POINTER(c_void_p)
@@ -37,6 +38,7 @@ def round_tf32(values):
 class Library:
     def __init__(self):
         self.objects, self._addresses, self._error = {}, itertools.count(0x6000_0000_0000, 64), None
+        self.has_epilogues = True
         setter = c_void_p, c_int, c_void_p, c_size_t
         self._export("Create", lambda out: self._new(out, "handle", device=machine().device), _OUT)
         self._export("MatmulDescCreate", self._new_description, _OUT, c_int, c_int)
@@ -78,7 +80,7 @@ class Library:
         return self.objects[address]
 
     def _new_description(self, out, compute, scale):
-        self._new(out, "description", compute=compute, scale=scale, transa=0, transb=0)
+        self._new(out, "description", compute=compute, scale=scale, transa=0, transb=0, epilogue=_DEFAULT, bias=0)
 
     def _new_layout(self, out, dtype, rows, columns, ld):
         _require(0 < rows <= ld and columns > 0, f"a layout cannot be {rows} x {columns} with ld {ld}")
@@ -97,6 +99,8 @@ class Library:
         _require(inner == k and (d.rows, d.columns) == (m, n) and vars(c) == vars(d), "the shapes do not agree")
         types = description.compute, description.scale, a.type, d.type
         _require(a.type == b.type and types in _SUPPORTED, f"the types {types} are not supported")
+        _require(description.epilogue in (_DEFAULT, _RELU_BIAS), "this epilogue is not emulated")
+        _require(bool(description.bias) == (description.epilogue == _RELU_BIAS), "the bias does not suit the epilogue")
         tensor_cores = a.type == _BF16 or description.compute == _TF32
         _require(machine().cards[machine().device].capability >= 80 or not tensor_cores, "this card lacks the format")
         for layout in (a, b, d):
@@ -104,19 +108,24 @@ class Library:
         return description, a, b, d
 
     def _suggest(self, handle, description, a, b, c, d, preference, requested, results, found):
-        self._problem(handle, description, (a, b, c, d))
+        epilogue = self._problem(handle, description, (a, b, c, d))[0].epilogue
         preference = self._get("preference", preference)
         _require(not preference.schemes & 0b101, "a split product's parts could be added in the output's type")
         _require(requested >= 1, "no algorithm is asked for")
         ctypes.memset(results, 0, 96)
         view(results, np.uint64, 9)[[0, 1, 8]] = description, preference.workspace // 2, preference.workspace // 2
-        found[0] = 1
+        found[0] = epilogue == _DEFAULT or self.has_epilogues
 
     def _matmul(self, handle, description, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
         algorithm, workspace, workspace_size, stream = rest
         chosen_for, needed = map(int, view(algorithm, np.uint64, 2))
         _require(chosen_for == description and needed <= workspace_size, "the algorithm does not suit this call")
-        _require(not any((pointer or 0) % 256 for pointer in (a, b, d, workspace)), "a pointer is not 256-byte aligned")
+        _require(
+            not any(
+                (pointer or 0) % 256 for pointer in (a, b, d, workspace, self._get("description", description).bias)
+            ),
+            "a pointer is not 256-byte aligned",
+        )
         _require(c == d, "only products in place are emulated")
         description, *layouts = self._problem(handle, description, (a_layout, b_layout, c_layout, d_layout))
         alpha, beta = (view(scalar, _DTYPES[description.scale], 1)[0] for scalar in (alpha, beta))  # frozen in a graph
@@ -136,7 +145,12 @@ class Library:
                 product = alpha * (
                     (left.T if description.transa else left) @ (right.T if description.transb else right)
                 )
-                result[...] = product + beta * result.astype(alpha.dtype) if beta else product
+                product = product + beta * result.astype(alpha.dtype) if beta else product
+                if description.bias:  # it has D's type, and a value for each of D's rows; NaN becomes 0
+                    spans.append(machine().span(description.bias, len(result) * result.itemsize, False))
+                    bias = view(description.bias, result.dtype, len(result)).astype(alpha.dtype)
+                    product = np.fmax(product + bias[:, None], 0)
+                result[...] = product
             machine().launches["cublasLtMatmul"] += 1
             return spans
 

@@ -32,7 +32,7 @@ class Card:
     capability: int = 90
     multiprocessors: int = 4
     shared: int = 232_448
-    memory: int = 8 << 30
+    memory: int = 16 << 30
 
 
 class Span(NamedTuple):
@@ -103,6 +103,7 @@ class Machine:
         self.lock, self.local = threading.RLock(), threading.local()
         self._pending, self._host = defaultdict(list), {}
         self._quarantine = deque(maxlen=200)  # freed memory is not reused at once, so that a stale pointer shows
+        self._retired = []  # nor while pending work names its addresses
         self._late_fault = None
 
     @property
@@ -174,6 +175,8 @@ class Machine:
                         done.on_wait()
                 if not self._pending[number]:
                     del self._pending[number]
+            if not self._pending:
+                self._retired.clear()
             self._raise_late_fault()
 
     def wait_for_all(self):
@@ -198,7 +201,8 @@ class Memory:
         self.size, device = 0, machine.device
         if machine.used[device] + size > machine.cards[device].memory:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes.")
-        backing = np.full(size + 1024, 0xFF, np.uint8)  # NaN in every float type
+        backing = np.empty(size + 1024, np.uint8)
+        backing[: 1 << 26] = 0xFF  # NaN in every float type; a huge array is left to take no pages until it is used
         start = 256 + -backing.ctypes.data % 256
         self.bytes, self.ptr = backing[start : start + size], backing.ctypes.data + start
         self.machine, self.lane, self.device, self.size = machine, lane, device, size
@@ -219,6 +223,7 @@ class Memory:
         compiler.runtime().emulator_free(self.ptr, self.size)
         with machine.lock:
             machine.used[self.device] -= self.size
+            machine._retired.append(self.bytes)
             if self.size < 1 << 20:
                 machine._quarantine.append(self.bytes)
             if user := machine._unordered(self.lane, [Span(self.ptr, self.ptr + self.size, True)]):

@@ -2,12 +2,14 @@
 //
 // Kernels are compiled with -fsanitize=thread, which puts a call before each access. This runtime answers those calls.
 // A race is found from what the accesses are, so it does not depend on the order in which the fibres happen to run.
+#include <sys/mman.h>
+
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 #include <vector>
 
 constexpr Size CELL = 2, MAX_SHARED = 256 << 10;
+constexpr int LAZY = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 constexpr unsigned short SEVERAL = 0xffff;
 
 // The last accesses to two bytes.
@@ -22,6 +24,7 @@ struct Region {
     Cell* cells;
     char *low, *high;  // what this launch has touched lies between
 
+    Size cell_bytes() const { return ((end - start) / CELL + 1) * sizeof(Cell); }
     bool holds(const char* at) const { return start <= at && at < end; }
 };
 
@@ -80,7 +83,8 @@ Space check_access(const void* address, Size size, Size alignment, bool write) {
             return SHARED;
         }
     Region& region = allocation_of(at, size);
-    if (!region.cells) region.cells = static_cast<Cell*>(calloc((region.end - region.start) / CELL + 1, sizeof(Cell)));
+    if (!region.cells)
+        region.cells = static_cast<Cell*>(mmap(0, region.cell_bytes(), PROT_READ | PROT_WRITE, LAZY, -1, 0));
     if (!region.low) touched.push_back(&region), region.low = region.high = at;
     region.low = std::min(region.low, at), region.high = std::max(region.high, at + size);
     check_order(region.cells + (at - region.start) / CELL, size, write, GLOBAL);

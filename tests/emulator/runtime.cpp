@@ -103,7 +103,7 @@ void emulator_mma(float* c, const unsigned* own_a, unsigned b0, unsigned b1) {
 PUBLIC void emulator_allocate(char* start, Size size, int owner) { allocations[start + size] = {start, start + size, owner}; }
 
 PUBLIC void emulator_free(char* start, Size size) {
-    free(allocations[start + size].cells);
+    if (const Region& region = allocations[start + size]; region.cells) munmap(region.cells, region.cell_bytes());
     allocations.erase(start + size);
     recent = nullptr;
 }

@@ -22,6 +22,7 @@ std::map<std::pair<const void*, Space>, Site> sites;
 
 void note_access(const void* caller, const void* address, Size size, Size width, Space space) {
     if (!traffic || space == PRIVATE) return;
+    if (space == GLOBAL) width = size;  // the halves of a wider access share their sectors in L1
     Site& site = sites[{caller, space}];
     for (Size offset = 0; offset < size; offset += width) {
         const unsigned n = site.count[thread % WARP]++;
@@ -49,7 +50,7 @@ void count_wavefronts(const Instruction& instruction) {
 void count_sectors(const Instruction& instruction) {
     std::set<Size> distinct, sectors;
     for (Size address : instruction.addresses)
-        if (address) distinct.insert(address), sectors.insert(address / 32);
+        if (address) distinct.insert(address), sectors.insert({address / 32, (address + instruction.width - 1) / 32});
     traffic->bytes_used += (distinct.size() * instruction.width + 31) / 32 * 32;
     traffic->bytes_moved += sectors.size() * 32;
 }

@@ -56,7 +56,8 @@ def row_bytes(architecture: Architecture) -> int:
 
 def capacity(architecture: Architecture, rows: int, budget: int) -> int:
     """How many of `rows` to take at once, so that they fit `budget` bytes."""
-    most = max(1, budget // row_bytes(architecture))
+    streamed = 4 * 8 * architecture.sizes[0]  # as float64, twice on the device and twice in pinned memory
+    most = max(1, budget // max(row_bytes(architecture), streamed))
     return min(rows, 1 << (most.bit_length() - 1), _MAX_CAPACITY)
 
 

@@ -1,13 +1,13 @@
 """Sums across the GPUs of a team, by NCCL."""
 
 import importlib
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from gpubp_kernels.backend import Array
+from gpubp_kernels.backend import Array, DeviceError
 from gpubp_kernels.contract import Team
-from gpubp_kernels.cuda.discovery import UnusableGpuError
 from gpubp_kernels.cuda.gpu import Gpu, Operation
 from gpubp_kernels.cuda.records import address
 
@@ -19,12 +19,12 @@ class Collective:
         self._nccl = nccl = importlib.import_module("cupy.cuda.nccl")
         if not nccl.available:
             major = gpu.xp.cuda.runtime.runtimeGetVersion() // 1000
-            raise UnusableGpuError(f"training on several GPUs needs NCCL: pip install nvidia-nccl-cu{major}")
+            raise DeviceError(f"training on several GPUs needs NCCL: pip install nvidia-nccl-cu{major}")
         identity = team.broadcast(nccl.get_unique_id() if team.rank == 0 else b"")
         try:
             self._communicator = nccl.NcclCommunicator(team.size, identity, team.rank)
         except RuntimeError as error:
-            raise UnusableGpuError(
+            raise DeviceError(
                 f"NCCL cannot connect the ranks ({error}). Each needs a GPU of its own; NCCL_DEBUG=WARN tells more"
             ) from error
 
@@ -41,4 +41,5 @@ class Collective:
         return lambda stream: all_reduce(start, start, count, kind, operation, stream.ptr)
 
 
-connect = cache(Collective)  # that takes seconds, so all of a team's networks share one
+# Connecting takes seconds, so all of a team's networks share one communicator.
+connect: Callable[[Gpu, Team], Collective] = cache(Collective)

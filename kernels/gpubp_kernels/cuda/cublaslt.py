@@ -14,7 +14,8 @@ from gpubp_kernels.cuda.source import BF16
 # From cublasLt.h, cublas_api.h and library_types.h.
 _DATA_TYPES: dict[np.dtype[Any], int] = {np.dtype(np.float32): 0, np.dtype(np.float64): 1, BF16: 14}
 _COMPUTE_TYPES = {"float32": 68, "bf16": 68, "float64": 70, "tf32": 77}
-_TRANSA, _TRANSB = 3, 4
+_TRANSA, _TRANSB, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
+_RELU_BIAS = 6
 _MAX_WORKSPACE_BYTES, _REDUCTION_SCHEME_MASK = 1, 3
 _REDUCE_IN_COMPUTE_TYPE = 2  # the other schemes would add a split product's parts in bf16
 
@@ -83,6 +84,8 @@ class Library:
 class Product:
     """The operation `result = left @ right`, or `+=`, on C-contiguous device arrays at multiples of 256 bytes.
 
+    With `relu_bias`, which has the result's type, it is `result = max(left @ right + relu_bias, 0)`.
+
     cuBLASLt is column-major, and so sees each array as its transpose: it is asked for result^T = right^T left^T.
     The algorithm is its first suggestion, never the winner of a race, so the bits are the same in every run.
     """
@@ -99,11 +102,15 @@ class Product:
         transpose_left: bool = False,
         transpose_right: bool = False,
         accumulate: bool = False,
+        relu_bias: Array = None,
     ) -> None:
         scalar = ctypes.c_double if precision == "float64" else ctypes.c_float
         description = library.create(self, "MatmulDesc", _COMPUTE_TYPES[precision], _DATA_TYPES[np.dtype(scalar)])
         library.configure("MatmulDesc", description, _TRANSA, c_int(transpose_right))
         library.configure("MatmulDesc", description, _TRANSB, c_int(transpose_left))
+        if relu_bias is not None:  # before asking for an algorithm, which depends on the pointer's alignment
+            library.configure("MatmulDesc", description, _EPILOGUE, c_uint32(_RELU_BIAS))
+            library.configure("MatmulDesc", description, _BIAS_POINTER, c_void_p(address(relu_bias)))
         a, b, d = (
             library.create(self, "MatrixLayout", _DATA_TYPES[x.dtype], x.shape[1], x.shape[0], x.shape[1])
             for x in (right, left, result)
@@ -115,7 +122,7 @@ class Product:
         question = library.handle, description, a, b, d, d, preference, 1
         library.call("MatmulAlgoGetHeuristic", *question, ctypes.byref(best), ctypes.byref(found))
         if not found.value or best.status:
-            raise RuntimeError(f"cuBLASLt has no {precision} product of {left.shape} and {right.shape}")
+            raise NotImplementedError(f"cuBLASLt has no {precision} product of {left.shape} and {right.shape}")
         self._library = library
         self._arguments = (
             library.handle, description,

@@ -8,16 +8,14 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gpubp_kernels.backend import DeviceError
+
 if TYPE_CHECKING:
     from gpubp_kernels.cuda.gpu import Gpu
 
 FORKED = "CUDA does not survive a fork: start child processes with multiprocessing's 'spawn' or 'forkserver' method"
 _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100  # of CUresult
 _REMEDIES = {_NOT_INITIALIZED: FORKED}
-
-
-class UnusableGpuError(RuntimeError):
-    """The message gives the cause, and then the remedy."""
 
 
 class Driver(NamedTuple):
@@ -49,37 +47,33 @@ def find_driver() -> Driver | None:
 
 
 def open_gpu(driver: Driver | None, index: int) -> Gpu:
-    """Raises UnusableGpuError."""
+    """Raises DeviceError, with the cause and then the remedy."""
     if driver is None:
-        raise UnusableGpuError(
-            "this machine has no NVIDIA driver. If it has an NVIDIA GPU, install one; else use the CPU"
-        )
+        raise DeviceError("this machine has no NVIDIA driver. If it has an NVIDIA GPU, install one; else use the CPU")
     if driver.error:
         remedy = _REMEDIES.get(driver.error, "Check it with nvidia-smi, and restart the machine after an update")
-        raise UnusableGpuError(f"the NVIDIA driver does not start (CUDA error {driver.error}). {remedy}")
+        raise DeviceError(f"the NVIDIA driver does not start (CUDA error {driver.error}). {remedy}")
     if index >= driver.gpus:
         seen = (
             f"only cuda:0 to cuda:{driver.gpus - 1}" if driver.gpus > 1 else "only cuda:0" if driver.gpus else "no GPU"
         )
-        raise UnusableGpuError(f"the NVIDIA driver shows {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        raise DeviceError(f"the NVIDIA driver shows {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
     if driver.version < 12000:
-        raise UnusableGpuError("the NVIDIA driver is older than CUDA 12. Update it to version 525 or later")
+        raise DeviceError("the NVIDIA driver is older than CUDA 12. Update it to version 525 or later")
     from gpubp_kernels.cuda.gpu import Gpu
 
     install = f"pip install 'gpubp[{driver.extra}]'"
     try:
         return Gpu(index)
-    except UnusableGpuError:
+    except DeviceError:
         raise
     except Exception as error:  # CuPy raises ImportError, OSError, RuntimeError and kinds of its own
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            raise UnusableGpuError(
-                f"CuPy is not installed. To get it with its CUDA libraries, run: {install}"
-            ) from None
+            raise DeviceError(f"CuPy is not installed. To get it with its CUDA libraries, run: {install}") from None
         cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
         if re.search("out of memory|unavailable", cause, re.IGNORECASE):
-            raise UnusableGpuError(f"the GPU is full or taken ({cause}). nvidia-smi shows by whom") from error
-        raise UnusableGpuError(
+            raise DeviceError(f"the GPU is full or taken ({cause}). nvidia-smi shows by whom") from error
+        raise DeviceError(
             f"CuPy cannot compile and run a kernel ({cause}). Remove every cupy package, and run: {install} "
             "(or gpubp[cuda12] for a card older than compute capability 7.5)"
         ) from error

@@ -12,7 +12,7 @@ from gpubp_kernels.backend import Array, HostArray, is_sparse, on_gpu
 from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, Product, Steps, Team, share
 from gpubp_kernels.cuda import choice, collective, feed, self_check, staging
 from gpubp_kernels.cuda.choice import Work
-from gpubp_kernels.cuda.feed import Shuffle, Window, feed_for, upload
+from gpubp_kernels.cuda.feed import Shuffle, Window, feed_for
 from gpubp_kernels.cuda.gpu import Gpu, clear
 from gpubp_kernels.cuda.interrupts import uninterrupted
 from gpubp_kernels.cuda.layout import ceil_div, power_of_two
@@ -44,7 +44,7 @@ class CudaEngine(Engine):
         self._schedules: dict[Work, Schedule] = {}
         with gpu.selected(), self._naming_sizes():
             self._state = State(gpu, replace(architecture, precision=self.precision))
-            gpu.stream.synchronize()
+            self._state.settle()
 
     def read(self, slot: int) -> HostArray:
         with self._call():
@@ -53,7 +53,7 @@ class CudaEngine(Engine):
     def write(self, slot: int, flat: HostArray) -> None:
         with self._call():
             self._state.rounded_is_current = False
-            self._state.slots[slot].set(self._state.layout.pad(flat))
+            self._state.send(self._state.layout.pad(flat), self._state.slots[slot])
 
     def reset_moments(self, count: int) -> None:
         state = self._state
@@ -62,6 +62,7 @@ class CudaEngine(Engine):
                 self._schedules.clear()  # their programs hold the old address
                 slots = self._gpu.xp.empty((1 + count, state.layout.size), state.slots.dtype)
                 slots.data.copy_from_device_async(state.slots.data, state.slots[0].nbytes)
+                state.settle()  # the old array goes back to the pool of the stream that made it
                 state.slots = slots
             clear(state.slots[1:])(self._gpu.stream)
 
@@ -123,9 +124,6 @@ class CudaEngine(Engine):
                     held = xp.empty(part.shape, dtype)
                     cost += self._sweep(data if n_rows <= span else data.rows(slice(first, first + span)), 1.0, held)
                     held.get(out=part)
-        if on_gpu(data.x) and data.x.device.id != self._gpu.index:
-            with data.x.device:
-                outputs = xp.asarray(outputs.get())
         return 0.0 if data.y is None else cost, outputs
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
@@ -186,7 +184,7 @@ class CudaEngine(Engine):
             table["clip"], table["key"] = steps.clip, steps.key % 2**32
             table["count"] = (self.steps + np.arange(count)) % 2**32
         state.reset_status()
-        return upload(self._gpu, table.reshape(count, 1).view(np.uint8)), state.allocate("Total", count)
+        return state.send(table.reshape(count, 1).view(np.uint8)), state.allocate("Total", count)
 
     def _rows_at_once(self, rows: int, budget: int) -> int:
         return self.forced_capacity or choice.capacity(self._state.architecture, rows, budget)
@@ -227,7 +225,7 @@ class CudaEngine(Engine):
             except BaseException:
                 self._state.streams.wait()  # before the buffers that they use go back to the pool
                 raise
-            self._gpu.stream.synchronize()
+            self._state.settle()
 
     @contextmanager
     def _naming_sizes(self, rows: int = 0) -> Iterator[None]:

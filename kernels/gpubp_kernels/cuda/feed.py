@@ -43,12 +43,14 @@ class Brought(NamedTuple):
 
 
 def upload(gpu: Gpu, array: Array) -> Array:
-    """`array` on this GPU. `cupy.asarray` would pin a copy of the whole of a host array, and keep that memory."""
-    if array is None or (on_gpu(array) and array.device.id == gpu.index):
+    """`array` on the device. It must live until the stream is waited for.
+
+    `cupy.asarray` would pin a copy of the whole array, and keep that memory.
+    """
+    if array is None or on_gpu(array):
         return array
-    host = to_host(array)
-    copy = gpu.xp.empty(host.shape, host.dtype)
-    copy.set(host)
+    copy = gpu.xp.empty(array.shape, array.dtype)
+    copy.set(array)
     return copy
 
 
@@ -73,7 +75,7 @@ class Feed(ABC):
         if data.scaling is not None:
             padded = np.zeros((2, state.layout.widths[0]))
             padded[:, : data.x.shape[1]] = data.scaling
-            self._scaling = upload(state.gpu, padded)
+            self._scaling = state.send(padded)
 
     @property
     def plain(self) -> bool:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpubp_kernels.backend import DeviceError
 from gpubp_kernels.cuda import cublaslt
 from gpubp_kernels.cuda.choice import Limits
-from gpubp_kernels.cuda.discovery import FORKED, UnusableGpuError
+from gpubp_kernels.cuda.discovery import FORKED
 from gpubp_kernels.cuda.records import records
 from gpubp_kernels.cuda.source import Kernel, parameter_types
 
@@ -22,12 +25,23 @@ Operation: TypeAlias = Callable[[Stream], object]  # puts some work on a stream,
 OLDEST = 70  # compute capability
 
 
+def import_cupy() -> Any:
+    """Where CuPy cannot write to its cache folder, it would fail to import or to compile. Then it is told to keep none."""
+    if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
+        folder = os.path.expanduser("~/.cupy/kernel_cache")
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.sep)  # which exists, and is then never used
+    return importlib.import_module("cupy")
+
+
 class Gpu:
     """Making one imports CuPy, and proves that a kernel compiles and runs. Any number of threads may share it."""
 
     def __init__(self, index: int) -> None:
         self.index, self._process = index, os.getpid()
-        self.xp: Any = importlib.import_module("cupy")
+        self.xp: Any = import_cupy()
         self._compiled = lru_cache(maxsize=1024)(self._compile)
         with self.selected():
             card = self.xp.cuda.runtime.getDeviceProperties(index)
@@ -39,13 +53,13 @@ class Gpu:
                 card["totalGlobalMem"],
             )
             if self.limits.capability < OLDEST:
-                raise UnusableGpuError(f"the {self.name} is too old: gpubp needs compute capability 7.0 or later")
+                raise DeviceError(f"the {self.name} is too old: gpubp needs compute capability 7.0 or later")
             self._try_a_kernel()
 
     def selected(self) -> Any:
         """A context in which this is the current device."""
         if os.getpid() != self._process:
-            raise UnusableGpuError(FORKED)
+            raise DeviceError(FORKED)
         return self.xp.cuda.Device(self.index)
 
     @property
@@ -87,7 +101,7 @@ class Gpu:
         flag = self.xp.zeros(1, np.int32)
         self.xp.RawKernel('extern "C" __global__ void hello(int* flag) { *flag = 1; }', "hello")((1,), (1,), (flag,))
         if flag.get()[0] != 1:
-            raise UnusableGpuError(f"the {self.name} ran a kernel wrongly. Check the driver with nvidia-smi")
+            raise DeviceError(f"the {self.name} ran a kernel wrongly. Check the driver with nvidia-smi")
 
 
 def clear(array: Any) -> Operation:

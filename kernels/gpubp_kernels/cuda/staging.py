@@ -20,16 +20,20 @@ class Staging:
     """Room for the batches of `steps` steps. With no `operand`, kernels read the inputs in the data set itself."""
 
     def __init__(self, state: State, capacity: int, operand: np.dtype[Any] | None, many: bool) -> None:
-        self._state, self._capacity, self._ld = state, capacity, state.layout.widths[0]
+        self._state, self._ld = state, state.layout.widths[0]
+        kinds: dict[str, Any] = {"sources": np.int32, "labels": np.int32, "weights": state.architecture.dtype}
         stride = round_up(capacity * self._ld, ALIGNMENT)
-        size = capacity * state.records["Row"].itemsize + (0 if operand is None else stride * operand.itemsize)
-        most = min(_BYTES // size, _LAUNCHES // (4 * len(state.layout.widths)), _STEPS if many else 1)
+        size = capacity * sum(np.dtype(kind).itemsize for kind in kinds.values()) + (
+            0 if operand is None else stride * operand.itemsize
+        )
+        room = min(_BYTES, state.gpu.limits.memory // 64)
+        most = min(room // size, _LAUNCHES // (4 * len(state.layout.widths)), _STEPS if many else 1)
         self.steps = 1 << max(most.bit_length() - 1, 0)
         self._x = None if operand is None else state.gpu.xp.empty((self.steps, stride), operand)
-        self._rows, self._steps = state.allocate("Row", self.steps * capacity), state.allocate("Step", self.steps)
-        self._route = state.allocate("Route", 1)
+        self._rows = {name: state.gpu.xp.empty((self.steps, capacity), kind) for name, kind in kinds.items()}
+        self._steps, self._route = state.allocate("Step", self.steps), state.allocate("Route", 1)
         self._record = state.records.make(
-            "Staging", x=self._x, rows=self._rows, steps=self._steps, route=self._route,
+            "Staging", x=self._x, staged=state.records.make("Rows", **self._rows), steps=self._steps, route=self._route,
             stride=stride, capacity=capacity, ld=self._ld,
         )  # fmt: skip
 
@@ -37,7 +41,8 @@ class Staging:
         return None if self._x is None else self._x[step, : rows * self._ld].reshape(rows, self._ld)
 
     def batch_fields(self, step: int) -> dict[str, Array]:
-        return {"step": self._steps[step], "row": self._rows[step * self._capacity], "route": self._route}
+        staged = self._state.records.make("Rows", **{name: array[step] for name, array in self._rows.items()})
+        return {"step": self._steps[step], "staged": staged, "route": self._route}
 
     def fill(self, feed: Feed, window: Window, table: Array, **route: Any) -> None:
         """Stage `window`, with the Step records that begin at `table`. `route` has the other fields of Route."""

@@ -25,6 +25,7 @@ class State:
         self.slots = gpu.xp.zeros((1, self.layout.size), architecture.dtype)
         self.status = self.allocate("Status", 1)
         self.rounded_is_current = False
+        self._being_sent: list[HostArray] = []
         self._all_well = self.records.make("Status", stop=_NEVER).reshape(1, 1).view(np.uint8)
 
     @cached_property
@@ -48,6 +49,18 @@ class State:
         """Wait for records that `allocate` made."""
         values: HostArray = array.get().view(self.records[record])[:, 0]
         return values
+
+    def send(self, host: HostArray, to: Array = None) -> Array:
+        """Begin to copy a temporary array to the device. It is kept until `settle`."""
+        self._being_sent.append(host)
+        to = self.gpu.xp.empty(host.shape, host.dtype) if to is None else to
+        to.set(host)
+        return to
+
+    def settle(self) -> None:
+        """Wait for the caller's stream."""
+        self.gpu.stream.synchronize()
+        self._being_sent.clear()
 
     def reset_status(self) -> None:
         self.status.set(self._all_well)

@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(256) finish(
                 _Pragma("unroll 8") for (int part = threadIdx.x / 32; part < matrix.parts; part += 8)
                     sum += load(matrix.right + part * matrix.stride + at);
             }
-            of_thread[threadIdx.x] = sum;
+            store(of_thread[threadIdx.x].at, sum);
             __syncthreads();  // every warp's sum is there
             if (finishes) {
                 UNROLL for (int warp = 1; warp < 8; ++warp) sum += load(of_thread[32 * warp + threadIdx.x].at);

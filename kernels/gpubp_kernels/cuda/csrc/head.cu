@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(256, 4) head(Batch batch, Layer lay
     for (Index first = Index(blockIdx.x) * per_block; first < batch.rows; first += gridDim.x * per_block) {
         const bool live = first + threadIdx.x / lanes < batch.rows;  // the others still take part in the shuffles
         const Index row = live ? first + threadIdx.x / lanes : first;
-        const Target target(batch, batch.row[row], layer.n);
+        const Target target(batch, Row::of(batch, row), layer.n);
         const StridedRow z{reinterpret_cast<const real*>(layer.a) + row * layer.ld, bias, target, layer.n, lanes};
         const real cost = run_head(z, [&](int j, real output, real delta) {
             if (live && outputs) outputs[row * layer.n + j] = output;

@@ -18,7 +18,7 @@ template <int l> constexpr int BLOCKS = Shape<l>::LD / 16;
 
 // A warp's rows of layer l.
 template <int l, class Block>
-struct Rows {
+struct Band {
     Block at[STACK][BLOCKS<l>];
 };
 
@@ -118,7 +118,7 @@ struct Warp {
     }
 
     template <int l>
-    DEVICE void keep(int buffer, const Rows<l, Fragment>& values) const {
+    DEVICE void keep(int buffer, const Band<l, Fragment>& values) const {
         UNROLL for (int s = 0; s < STACK; ++s)
             UNROLL for (int j = 0; j < BLOCKS<l>; ++j) values.at[s][j].write(own<l>(buffer, s, j));
     }
@@ -145,7 +145,7 @@ struct Warp {
     DEVICE void find_rows(int start) {
         UNROLL for (int s = 0; s < STACK; ++s)
             UNROLL for (int half = 0; half < 2; ++half)
-                sources[s][half] = DIRECT ? batch.row[row(start, s, half)].source : row(start, s, half);
+                sources[s][half] = DIRECT ? batch.staged.sources[row(start, s, half)] : row(start, s, half);
     }
 
     // DIRECT reads float32 rows from the data set itself. Otherwise `stage` has converted them.
@@ -172,11 +172,11 @@ struct Warp {
     }
 
     DEVICE void run_tile() {
-        Rows<0, Fragment> x;
+        Band<0, Fragment> x;
         bool finite = true;
         UNROLL for (int s = 0; s < STACK; ++s)
             UNROLL for (int q = 0; q < 4; ++q) {
-                if (q < 2) rows[s][q] = batch.row[row(first, s, q)];
+                if (q < 2) rows[s][q] = Row::of(batch, row(first, s, q));
                 UNROLL for (int j = 0; j < BLOCKS<0>; ++j) {
                     const float* pair = inputs[s][q % 2][j].at + q / 2 * 2;
                     finite &= is_finite(pair[0]) & is_finite(pair[1]);
@@ -189,10 +189,10 @@ struct Warp {
     }
 
     template <int l>
-    DEVICE void forward(const Rows<l - 1, Fragment>& a_in) {
+    DEVICE void forward(const Band<l - 1, Fragment>& a_in) {
         if constexpr (TRAIN) keep<l - 1>(Shape<l - 1>::A, a_in);
         if constexpr (!TRAIN && l == (LAYERS < 2 ? 1 : 2)) fetch_inputs();
-        Rows<l, Sums> z;
+        Band<l, Sums> z;
         UNROLL for (int j = 0; j < BLOCKS<l>; ++j)
             UNROLL for (int q = 0; q < 4; q += 2) {
                 const auto bias = load<2>(reinterpret_cast<const float*>(shared + Shape<l>::B) + 16 * j + quarter_column(q));
@@ -210,9 +210,9 @@ struct Warp {
     }
 
     template <int l>
-    DEVICE Rows<l, Fragment> activate(const Rows<l, Sums>& z) const {
+    DEVICE Band<l, Fragment> activate(const Band<l, Sums>& z) const {
         using Unit = typename Shape<l>::Unit;
-        Rows<l, Fragment> a;
+        Band<l, Fragment> a;
         UNROLL for (int s = 0; s < STACK; ++s) {
             const Mask masks[2] = {mask_of<Unit>(batch, layers.at[l - 1], position(first, s, 0)),
                                    mask_of<Unit>(batch, layers.at[l - 1], position(first, s, 1))};
@@ -230,8 +230,8 @@ struct Warp {
         return a;
     }
 
-    DEVICE void head(const Rows<LAYERS, Sums>& z) {
-        Rows<LAYERS, Fragment> delta;
+    DEVICE void head(const Band<LAYERS, Sums>& z) {
+        Band<LAYERS, Fragment> delta;
         UNROLL for (int s = 0; s < STACK; ++s) {
             Sums by_z[BLOCKS<LAYERS>] = {};
             UNROLL for (int half = 0; half < 2; ++half) {
@@ -250,7 +250,7 @@ struct Warp {
     }
 
     template <int l>
-    DEVICE void backward(const Rows<l, Fragment>& delta) {
+    DEVICE void backward(const Band<l, Fragment>& delta) {
         keep<l>(Shape<l>::DELTA, delta);
         __syncthreads();  // every warp's deltas are there; and a[l+1] is done with, so the next ones may replace it
         if constexpr (l == (LAYERS < 2 ? 1 : 2)) fetch_inputs();
@@ -259,14 +259,14 @@ struct Warp {
     }
 
     template <int l>
-    DEVICE Rows<l, Fragment> carry_back(const Rows<l + 1, Fragment>& above) const {
-        Rows<l, Sums> product = {};
+    DEVICE Band<l, Fragment> carry_back(const Band<l + 1, Fragment>& above) const {
+        Band<l, Sums> product = {};
         UNROLL for (int k = 0; k < BLOCKS<l + 1>; ++k)
             UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
                 const Fragment w = Fragment::right(shared + Shape<l + 1>::W + (k * BLOCKS<l> + j) * BLOCK_WORDS);
                 UNROLL for (int s = 0; s < STACK; ++s) product.at[s][j].add_product(above.at[s][k], w);
             }
-        Rows<l, Fragment> delta;
+        Band<l, Fragment> delta;
         UNROLL for (int s = 0; s < STACK; ++s)
             UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
                 const Fragment kept = Fragment::left(own<l>(Shape<l>::KEPT, s, j));

@@ -13,7 +13,7 @@ struct Total {
 };
 
 // A graph freezes its kernels' arguments, so all that differs between two replays is in memory: a Step for each of its
-// steps, a Row for each of their rows, and one Route.
+// steps, an entry of Rows for each row, and one Route.
 struct Step {
     real coefficients[32];
     real scale;
@@ -26,10 +26,10 @@ struct Step {
     int index;       // within this call
 };
 
-struct Row {
-    int source;  // its index in the data set
-    int label;   // its class, or -1
-    real weight;
+struct Rows {
+    int* sources;  // each row's index in the data set
+    int* labels;   // its class, or -1
+    real* weights;
 };
 
 struct Route {
@@ -71,8 +71,8 @@ struct Window {
 
 // Where a graph finds its batches.
 struct Staging {
-    operand* x;  // for each batch, `stride` apart: (capacity, ld)
-    Row* rows;   // for each batch: (capacity)
+    operand* x;   // for each batch, `stride` apart: (capacity, ld)
+    Rows staged;  // for each batch: (capacity)
     Step* steps;
     Route* route;
     Index stride;
@@ -82,7 +82,7 @@ struct Staging {
 
 struct Batch {
     const Step* step;
-    const Row* row;
+    Rows staged;
     const Route* route;
     double* costs;    // partial sums of weight * C_x
     double* squares;  // partial sums of W^2

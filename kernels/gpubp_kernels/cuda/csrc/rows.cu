@@ -154,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rows(
     const __grid_constant__ Batch batch, const __grid_constant__ Layers layers) {
     real* const shared = reinterpret_cast<real*>(dynamic_shared());
     const int first = blockIdx.x * ROWS, own = min(first + int(threadIdx.x / 32) % ROWS, batch.rows - 1);
-    const Block block{batch, layers, batch.route->outputs, shared, first, Target(batch, batch.row[own], Shape<LAYERS>::N)};
+    const Target target(batch, Row::of(batch, own), Shape<LAYERS>::N);
+    const Block block{batch, layers, batch.route->outputs, shared, first, target};
     block.through<FIRST>(nullptr, shared + SCRATCH);
 }

@@ -72,11 +72,12 @@ extern "C" __global__ void __launch_bounds__(256) stage(
         do row = scrambled(row, order.key, order.epoch, order.mask, order.shift);
         while (row >= unsigned(source.rows));
     }
-    if (to.rows && lane == 0) {
-        const int label = source.labels ? int(source.labels[row]) : -1;
-        to.rows[batch * to.capacity + within] = {int(row), label, source.weights ? source.weights[row] : real(1)};
+    if (to.steps && lane == 0) {
+        const int at = batch * to.capacity + within, label = source.labels ? int(source.labels[row]) : -1;
+        const real weight = source.weights ? source.weights[row] : 1;
+        to.staged.sources[at] = row, to.staged.labels[at] = label, to.staged.weights[at] = weight;
     }
-    if (to.rows && !to.x) return;
+    if (to.steps && !to.x) return;
     operand* const x = to.x ? to.x + batch * to.stride + Index(within) * to.ld : nullptr;
     const bool finite = source.starts           ? expand_row(source, row, lane, all_lanes, x)
                         : source.item_size == 1 ? convert_row<unsigned char>(source, row, lane, all_lanes, x, to.ld)

@@ -1,5 +1,14 @@
 // One row's targets and weight, as the generated `head` function needs them.
 
+struct Row {
+    int source, label;
+    real weight;
+
+    static DEVICE Row of(const Batch& batch, int i) {
+        return {batch.staged.sources[i], batch.staged.labels[i], batch.staged.weights[i]};
+    }
+};
+
 struct Target {
     const real* dense;
     int label;

@@ -17,20 +17,18 @@ static_assert(SLICES >= 1 && DEPTH % (4 * SLICES) == 0 && 2 * PANEL >= 16 * THRE
 template <bool INNER_LAST>
 struct Panel {
     static constexpr int PACKS = TILE * DEPTH / 4 / THREADS;
-    static constexpr int ACROSS = INNER_LAST ? DEPTH / 4 : SIDE;
+    static constexpr int ACROSS = INNER_LAST ? DEPTH / 4 : SIDE, DOWN = THREADS / ACROSS;
     const real* data;
     Index ld;
     int first, extent;  // along the outer dimension
     Pack<real> held[PACKS];
 
     DEVICE void fetch(int k, int inner) {
-        UNROLL for (int p = 0; p < PACKS; ++p) {
-            const int i = threadIdx.x + p * THREADS;
-            const int row = (INNER_LAST ? first : k) + i / ACROSS, column = (INNER_LAST ? k : first) + i % ACROSS * 4;
-            held[p] = {};
-            if (row < (INNER_LAST ? extent : inner) && column < (INNER_LAST ? inner : extent))
-                held[p] = load(data + row * ld + column);
-        }
+        const int row = (INNER_LAST ? first : k) + threadIdx.x / ACROSS;
+        const int column = (INNER_LAST ? k : first) + threadIdx.x % ACROSS * 4;
+        const int rows_left = column < (INNER_LAST ? inner : extent) ? (INNER_LAST ? extent : inner) - row : 0;
+        const real* from = data + row * ld + column;
+        UNROLL for (int p = 0; p < PACKS; ++p, from += DOWN * ld) held[p] = p * DOWN < rows_left ? load(from) : Pack<real>{};
     }
 
     // Rows are dealt out and padded so that neighbouring threads read from different banks.

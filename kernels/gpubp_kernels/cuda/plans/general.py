@@ -8,7 +8,6 @@ from gpubp_kernels import formulas
 from gpubp_kernels.contract import Product
 from gpubp_kernels.cuda import choice, translate
 from gpubp_kernels.cuda.choice import Work
-from gpubp_kernels.cuda.feed import upload
 from gpubp_kernels.cuda.gpu import Operation
 from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Ending, Matrix, Plan, Stored, unmarked
 from gpubp_kernels.cuda.state import State
@@ -21,7 +20,7 @@ class GeneralPlan(Plan):
         n_costs = n_costs or BLOCKS_PER_MULTIPROCESSOR * state.gpu.limits.multiprocessors
         super().__init__(state, work, state.architecture.dtype, n_costs)
         self._allocate(recycle and not work.backward)
-        self._ones = upload(state.gpu, np.ones(4, self.real))
+        self._ones = state.send(np.ones(4, self.real))
 
     def forward(self, batch: Batch) -> Iterator[Operation]:
         for layer in self.layers:

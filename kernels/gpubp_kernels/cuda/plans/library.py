@@ -1,6 +1,8 @@
 """The library plan: cuBLASLt for large products, and fused kernels for all that lies between them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 from gpubp_kernels import formulas
 from gpubp_kernels.backend import Array
@@ -12,8 +14,10 @@ from gpubp_kernels.cuda.layout import ceil_div, power_of_two
 from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Ending, Plan, Stored
 from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import State
+from gpubp_kernels.symbolic import ops
 
 _IDENTITY = formulas.unit(formulas.Z)
+_RELU = ops.maximum(formulas.Z, 0)
 _STRIP_BLOCKS, _STRIP_ROWS = 4, 4  # blocks per multiprocessor, and rows that a thread loads at once
 
 
@@ -66,6 +70,11 @@ class LibraryPlan(Plan):
 
     def dense(self, batch: Batch, layer: int) -> Iterator[Operation]:
         a_in, z = self._input(batch, layer)[: batch.rows], self.buffers[layer].a[: batch.rows]
+        if self._has_epilogue(layer):
+            bias = self.state.layout.bias(self._parameters, layer)
+            with suppress(NotImplementedError):
+                yield self._product(a_in, self._weights(layer), z, transpose_right=True, relu_bias=bias)
+                return
         yield self._product(a_in, self._weights(layer), z, transpose_right=True)
         if layer < len(self.units):  # the head adds the last layer's bias
             grid, across = self._strips(batch.rows, layer)
@@ -96,10 +105,22 @@ class LibraryPlan(Plan):
         kernel = self._kernel("hadamard", translate.unit((*self.units, _IDENTITY)[layer], self.real))
         return self.launch(kernel, grid, batch.record, self._layer(batch, layer), across, self._bias_parts[layer])
 
-    def _weights(self, layer: int) -> Array:
-        return self.state.layout.weights(self.state.rounded if self.keeps_rounded else self.state.slots[0], layer)
+    def _has_epilogue(self, layer: int) -> bool:
+        """Bias and ReLU are the one epilogue that cuBLASLt's fastest tensor-core kernels all have built in.
 
-    def _product(self, left: Array, right: Array, result: Array, **options: bool) -> Operation:
+        It may turn NaN into 0. In training an overflow still shows in the gradient; in a prediction it might not.
+        """
+        relu = layer < len(self.units) and self.units[layer].value is _RELU
+        return relu and self.work.backward and self.state.architecture.precision in ("tf32", "bf16")
+
+    @property
+    def _parameters(self) -> Array:
+        return self.state.rounded if self.keeps_rounded else self.state.slots[0]
+
+    def _weights(self, layer: int) -> Array:
+        return self.state.layout.weights(self._parameters, layer)
+
+    def _product(self, left: Array, right: Array, result: Array, **options: Any) -> Operation:
         state = self.state
         return cublaslt.Product(
             state.gpu.library, state.architecture.precision, state.library_workspace, left, right, result, **options

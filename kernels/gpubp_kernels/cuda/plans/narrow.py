@@ -12,7 +12,6 @@ from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import State
 
 
-
 class NarrowPlan(Plan):
     def __init__(self, state: State, work: Work) -> None:
         architecture, limits = state.architecture, state.gpu.limits
