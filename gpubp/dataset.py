@@ -18,7 +18,6 @@ from gpubp.weighting import Census, take_census
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Data, Engine, NonFiniteInputError, share
 
-
 # Consecutive batches of an epoch: placed rows, their own sample weights, and their `Steps.epoch`.
 Window = tuple[Data, HostArray | None, int | None]
 

@@ -153,7 +153,7 @@ def test_running_out_of_memory_names_the_sizes_and_changes_nothing():
         with pytest.raises(MemoryError, match=r"1 MB.*parameters take 4\.0 MB.*widths"):
             gpubp.Network([1000, 1000], device="cuda")
         net, twin = (gpubp.Network(LAYERS, device="cuda") for _ in range(2))
-        hog = sys.modules["cupy"].empty(devices.gpu("cuda").available_memory() - 70_000, np.uint8)
+        hog = sys.modules["cupy"].empty(devices.gpu("cuda").available_memory() - 40_000, np.uint8)
         with pytest.raises(MemoryError, match=r"32 at a time. Lower batch_size"):
             net.fit(X, Y, 1)
         del hog

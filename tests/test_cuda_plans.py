@@ -351,7 +351,7 @@ def test_one_product_can_be_repeated_for_timing(machine, plan, layer, rows):
         ("small", "float32", [784, 256, 128, 10], 16, 132),
         ("general", "float32", [128, 128, 128, 16], 64, 1),
         ("general", "float32", [128, 128, 128, 16], 64, 8),
-        ("narrow", "bf16", [32, 64, 64, 64, 64, 16], 512, 1),
+        ("narrow", "bf16", [32, 64, 64, 64, 64, 16], 2048, 1),
         ("library", "bf16", [256, 256, 256, 256], 64, 4),
     ],
 )

@@ -12,7 +12,7 @@ from gpubp.benchmark.timing import BRIEF, Run, race, repeated
 from gpubp.errors import DeviceError
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cpu import peak
-from gpubp_kernels.cuda import cublaslt, feed
+from gpubp_kernels.cuda import cublaslt
 from gpubp_kernels.cuda.source import BF16
 
 _CPU_SIZE, _GPU_SIZE = 1536, 4096  # of the square product that sets a ceiling
@@ -35,7 +35,8 @@ def to_device(array: HostArray, device: str) -> Array:
         return array
     gpu = devices.gpu(device)
     with gpu.selected():
-        copy = feed.upload(gpu, array)
+        copy = gpu.xp.empty(array.shape, array.dtype)
+        copy.set(array)
         gpu.stream.synchronize()
     return copy
 

@@ -1,8 +1,6 @@
 """Sums across the GPUs of a team, by NCCL."""
 
 import importlib
-from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
@@ -10,6 +8,8 @@ from gpubp_kernels.backend import Array, DeviceError
 from gpubp_kernels.contract import Team
 from gpubp_kernels.cuda.gpu import Gpu, Operation
 from gpubp_kernels.cuda.records import address
+
+_connected: dict[tuple[Gpu, Team], "Collective"] = {}
 
 
 class Collective:
@@ -41,5 +41,8 @@ class Collective:
         return lambda stream: all_reduce(start, start, count, kind, operation, stream.ptr)
 
 
-# Connecting takes seconds, so all of a team's networks share one communicator.
-connect: Callable[[Gpu, Team], Collective] = cache(Collective)
+def connect(gpu: Gpu, team: Team) -> Collective:
+    """That takes seconds, so all of a team's networks share one communicator."""
+    if (gpu, team) not in _connected:
+        _connected[gpu, team] = Collective(gpu, team)
+    return _connected[gpu, team]

@@ -70,7 +70,7 @@ class CudaEngine(Engine):
         state = self._state
         with self._call():
             if on_gpu(data.x) or (team is None and not is_sparse(data.x) and self._has_room(feed.n_bytes(data))):
-                data = feed.resident(self._gpu, data)
+                data = feed.resident(state, data)
             state.reset_status()
             rows = feed_for(state, data._replace(y=None, weight=None), share_only=team is not None)
             staging.scan(state, rows, share(data.x.shape[0], team))
@@ -225,7 +225,8 @@ class CudaEngine(Engine):
             except BaseException:
                 self._state.streams.wait()  # before the buffers that they use go back to the pool
                 raise
-            self._state.settle()
+            finally:
+                self._state.settle()
 
     @contextmanager
     def _naming_sizes(self, rows: int = 0) -> Iterator[None]:

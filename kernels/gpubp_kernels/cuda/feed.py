@@ -42,20 +42,9 @@ class Brought(NamedTuple):
     dense_y: Array
 
 
-def upload(gpu: Gpu, array: Array) -> Array:
-    """`array` on the device. It must live until the stream is waited for.
-
-    `cupy.asarray` would pin a copy of the whole array, and keep that memory.
-    """
-    if array is None or on_gpu(array):
-        return array
-    copy = gpu.xp.empty(array.shape, array.dtype)
-    copy.set(array)
-    return copy
-
-
-def resident(gpu: Gpu, data: Data) -> Data:
-    return data._replace(x=upload(gpu, data.x), y=upload(gpu, data.y), weight=upload(gpu, data.weight))
+def resident(state: State, data: Data) -> Data:
+    x, y, weight = (array if array is None or on_gpu(array) else state.send(array) for array in data[:3])
+    return data._replace(x=x, y=y, weight=weight)
 
 
 def n_bytes(data: Data) -> int:
@@ -102,7 +91,7 @@ class Feed(ABC):
 def feed_for(state: State, data: Data, shuffle: Shuffle | None = None, share_only: bool = False) -> Feed:
     small = not is_sparse(data.x) and not share_only and n_bytes(data) <= PIECE_BYTES
     if on_gpu(data.x) or small:
-        return Resident(state, resident(state.gpu, data), shuffle)
+        return Resident(state, resident(state, data), shuffle)
     return Streamed(state, data._replace(y=to_host(data.y), weight=to_host(data.weight)), shuffle)
 
 

@@ -26,7 +26,7 @@ OLDEST = 70  # compute capability
 
 
 def import_cupy() -> Any:
-    """Where CuPy cannot write to its cache folder, it would fail to import or to compile. Then it is told to keep none."""
+    """CuPy fails if it cannot write to its cache folder. Then it is told to keep compiled kernels in memory."""
     if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
         folder = os.path.expanduser("~/.cupy/kernel_cache")
         with suppress(OSError):

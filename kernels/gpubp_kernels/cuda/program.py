@@ -40,7 +40,7 @@ class Streams:
         return lambda stream: stream.wait_event(side.record(event))
 
     def wait(self) -> None:
-        for stream in (self._gpu.stream, *self._made.values()):
+        for stream in self._made.values():
             stream.synchronize()
 
 

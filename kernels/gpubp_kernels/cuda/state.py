@@ -51,7 +51,10 @@ class State:
         return values
 
     def send(self, host: HostArray, to: Array = None) -> Array:
-        """Begin to copy a temporary array to the device. It is kept until `settle`."""
+        """Begin to copy an array to the device. It is kept alive until `settle`.
+
+        `cupy.asarray` would pin a copy of the whole array, and keep that memory.
+        """
         self._being_sent.append(host)
         to = self.gpu.xp.empty(host.shape, host.dtype) if to is None else to
         to.set(host)
