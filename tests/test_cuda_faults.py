@@ -213,3 +213,22 @@ def test_ctrl_c_between_any_two_launches_leaves_a_whole_step(machine, monkeypatc
         twin.fit(X[step % 3 * 8 :][:8], Y[step % 3 * 8 :][:8], 1)
     assert_same_bits(net, twin)
     assert net.steps <= 6
+
+
+def test_an_interrupted_evaluation_does_not_spoil_the_next(machine, monkeypatch):
+    net, submit = gpubp.Network(LAYERS, device="cuda"), machine.submit
+    expected = gpubp.Network(LAYERS, device="cuda").evaluate(X[:17], Y[:17])
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "submit", lambda *work: throw(KeyboardInterrupt()) if "tally" in work else submit(*work))
+        with pytest.raises(KeyboardInterrupt):
+            net.evaluate(X, Y)
+    assert net.evaluate(X[:17], Y[:17]) == expected
+
+
+def test_a_deep_network_holds_one_activation_a_layer_and_no_whole_gradient(machine):
+    net = gpubp.Network([64] * 13, device="cuda")
+    net._engine.forced_plan = "library"
+    net.fit(*make_data(net, 256), 1, 256)
+    parameters, activation = 4 * net._engine.architecture.n_parameters, 256 * 64 * 4
+    staged, workspace = 16 * activation, 32 << 20
+    assert machine.peak[0] - staged - workspace < 3.3 * parameters + (12 + 3) * activation + (1 << 18)

@@ -84,8 +84,8 @@ def test_a_missing_wait_for_a_buffer_is_caught(machine, monkeypatch, skipped, co
 
 def test_a_missing_join_of_the_updates_is_caught(machine, monkeypatch):
     monkeypatch.setattr(program.Streams, "join", lambda streams: lambda stream: None)
-    net = on_plan("library", [20, 33, 3])
-    with pytest.raises(AssertionError, match="beside finish, on another stream"):
+    net = on_plan("library", [20, 33, 33, 3])
+    with pytest.raises(AssertionError, match="cublasLtMatmul may run beside finish, on another stream"):
         net.fit(*make_data(net, 16), 1, 8)
 
 

@@ -18,7 +18,7 @@ def _real_names():
     """What the installed CuPy exports, read without importing it. None if there is none."""
     spec = PathFinder.find_spec("cupy")
     return spec and set(
-        re.findall(r"^from [\w.]+ import (?:\w+ as )?(\w+)", Path(spec.origin).read_text(), re.MULTILINE)
+        re.findall(r"^(?:def|from [\w.]+ import(?: \w+ as)?) (\w+)", Path(spec.origin).read_text(), re.MULTILINE)
     )
 
 

@@ -224,16 +224,16 @@ class CudaEngine(Engine):
                 yield
             except BaseException:
                 self._state.streams.wait()  # before the buffers that they use go back to the pool
-                raise
-            finally:
                 self._state.settle()
+                self._schedules.clear()  # a program that was cut short has left partial sums behind
+                raise
+            self._state.settle()
 
     @contextmanager
     def _naming_sizes(self, rows: int = 0) -> Iterator[None]:
         try:
             yield
         except self._gpu.xp.cuda.memory.OutOfMemoryError as error:
-            self._schedules.clear()
             architecture, gpu = self.architecture, self._gpu
             parameters = architecture.n_parameters * architecture.dtype.itemsize
             per_row = choice.row_bytes(architecture)

@@ -11,7 +11,7 @@ from gpubp_kernels.cuda.layout import ALIGNMENT, ceil_div, power_of_two, round_u
 from gpubp_kernels.cuda.source import Kernel
 from gpubp_kernels.cuda.state import State
 
-_BYTES = 32 << 20
+_BYTES = 16 << 20  # which a large card's L2 cache holds
 _LAUNCHES = 1024  # in one graph, at about four a layer
 _STEPS = 32
 

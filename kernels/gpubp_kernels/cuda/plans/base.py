@@ -124,25 +124,32 @@ class Plan(ABC):
     # Layers
 
     def _allocate(self, recycle: bool) -> None:
-        """Fill `buffers`. With `recycle`, what is dead after the next layer takes turns in two arrays."""
-        xp, capacity, backward, hidden = self.state.gpu.xp, self.work.capacity, self.work.backward, self.widths[1:-1]
+        """Fill `buffers`. With `recycle`, an array takes the memory of one that is dead, if layers go one at a time.
 
-        def own() -> list[Array]:
-            return [xp.empty((capacity, ld), self.operand) for ld in hidden]
+        Without a way back, a[l] replaces a[l-2]. With one, delta[l] replaces a[l+1].
+        """
+        xp, capacity, hidden = self.state.gpu.xp, self.work.capacity, self.widths[1:-1]
 
-        def in_turns() -> list[Array]:
-            pair = [xp.empty(capacity * max(hidden[turn::2], default=0), self.operand) for turn in (0, 1)]
-            return [pair[layer % 2][: capacity * ld].reshape(capacity, ld) for layer, ld in enumerate(hidden)]
+        def sharing(*widths: int) -> list[Array]:
+            memory = xp.empty(capacity * max(widths, default=0), self.operand)
+            return [memory[: capacity * ld].reshape(capacity, ld) for ld in widths]
 
+        a: list[Array] = [None] * len(hidden)
+        kept, delta = a.copy(), a.copy()
+        if recycle and not self.work.backward:
+            a[0::2], a[1::2] = sharing(*hidden[0::2]), sharing(*hidden[1::2])
+        for layer, (unit, ld) in enumerate(zip(self.units, hidden, strict=True)):
+            if recycle and self.work.backward and layer:
+                a[layer], delta[layer - 1] = sharing(ld, hidden[layer - 1])
+            elif a[layer] is None:
+                (a[layer],) = sharing(ld)
+            if self.work.backward:
+                (kept[layer],) = sharing(ld) if unit.slope_from_value is None else [a[layer]]
+                if not recycle or layer == len(hidden) - 1:
+                    (delta[layer],) = sharing(ld)
         last = capacity, self.widths[-1]
-        if not backward:
-            self.buffers = [*map(Buffers, in_turns() if recycle else own()), Buffers(xp.empty(last, self.real))]
-            return
-        self.buffers = [
-            Buffers(a, xp.empty(a.shape, self.operand) if unit.slope_from_value is None else a, delta)
-            for unit, a, delta in zip(self.units, own(), in_turns() if recycle else own(), strict=True)
-        ]
-        self.buffers.append(Buffers(xp.empty(last, self.real), None, xp.zeros(last, self.operand)))  # padding stays 0
+        last_delta = xp.zeros(last, self.operand) if self.work.backward else None  # its padding is never written
+        self.buffers = [*map(Buffers, a, kept, delta), Buffers(xp.empty(last, self.real), None, last_delta)]
 
     def _input(self, batch: Batch, layer: int) -> Array:
         return self.buffers[layer - 1].a if layer else batch.x

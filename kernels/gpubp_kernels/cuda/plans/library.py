@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from gpubp_kernels import formulas
@@ -49,23 +51,30 @@ class LibraryPlan(Plan):
         yield from self.forward(batch)
         yield self._hadamard(batch, self.layers[-1])
         for layer in reversed(self.layers):
-            yield self.outer_products(batch, layer, ending.accumulate)
+            yield self.outer_products(batch, layer, ending)
             if ending.fate == "STORE":
                 yield from self.end(batch, layer, ending)
                 yield Stored(layer)
             if layer:
                 yield from self.delta(batch, layer - 1)
-            if ending.fate == "UPDATE":  # nothing reads these weights again, so the next products need not wait
-                update = self.end(batch, layer, ending)
-                yield from [self.state.streams.aside(update)] if layer else update
-        if ending.fate == "UPDATE" and len(self.layers) > 1:
-            yield self.state.streams.join()
+            if ending.fate == "UPDATE":
+                yield from self._update_aside(batch, layer, ending)
+
+    def _update_aside(self, batch: Batch, layer: int, ending: Ending) -> Iterator[Operation]:
+        """Nothing reads this layer's weights again, so they are updated beside the products of the layer below."""
+        streams, update = self.state.streams, self.end(batch, layer, ending)
+        if not layer:
+            yield from update
+        if layer < self.layers[-1]:
+            yield streams.join()  # the layer below takes over the gradient buffer of the layer above
+        if layer:
+            yield streams.aside(update)
 
     def product(self, batch: Batch, product: Product, layer: int, ending: Ending) -> Iterator[Operation]:
         if product == "delta":
             yield from self.delta(batch, layer)
         else:
-            yield self.outer_products(batch, layer, accumulate=False)
+            yield self.outer_products(batch, layer, ending)
             yield from self.end(batch, layer, ending)
 
     def dense(self, batch: Batch, layer: int) -> Iterator[Operation]:
@@ -86,24 +95,35 @@ class LibraryPlan(Plan):
         yield self._product(above, self._weights(layer + 1), own)
         yield self._hadamard(batch, layer)
 
-    def outer_products(self, batch: Batch, layer: int, accumulate: bool) -> Operation:
+    def outer_products(self, batch: Batch, layer: int, ending: Ending) -> Operation:
         delta, a_in = self.buffers[layer].delta[: batch.rows], self._input(batch, layer)[: batch.rows]
-        gradient = self.state.layout.weights(self.state.gradient, layer)
-        return self._product(delta, a_in, gradient, transpose_left=True, accumulate=accumulate)
+        gradient = self._gradient(layer, ending)
+        return self._product(delta, a_in, gradient, transpose_left=True, accumulate=ending.accumulate)
 
     def end(self, batch: Batch, layer: int, ending: Ending) -> Iterator[Operation]:
         weights, bias = self._weights_and_bias(layer)
-        matrices = [
-            bias._replace(right=self._bias_parts[layer], parts=self._strips(batch.rows, layer)[0][1], stride=bias.ld)
-        ]
+        (_, parts), _ = self._strips(batch.rows, layer)
+        matrices = [bias._replace(right=self._bias_parts[layer], parts=parts, stride=bias.ld)]
         if ending.fate != "STORE":  # the product has stored the weights' gradient
-            matrices.append(weights._replace(right=self.state.gradient[weights.offset :]))
+            matrices.append(weights._replace(right=self._gradient(layer, ending)))
         return self._finish(batch, matrices, ending)
 
     def _hadamard(self, batch: Batch, layer: int) -> Operation:
         grid, across = self._strips(batch.rows, layer)
         kernel = self._kernel("hadamard", translate.unit((*self.units, _IDENTITY)[layer], self.real))
         return self.launch(kernel, grid, batch.record, self._layer(batch, layer), across, self._bias_parts[layer])
+
+    def _gradient(self, layer: int, ending: Ending) -> Array:
+        """Where dW goes. An update needs only two layers' at a time."""
+        if ending.fate == "STORE":
+            return self.state.layout.weights(self.state.gradient, layer)
+        ld_in, ld = self.widths[layer : layer + 2]
+        return self._passing_gradients[layer % 2][: ld * ld_in].reshape(ld, ld_in)
+
+    @cached_property
+    def _passing_gradients(self) -> list[Array]:
+        sizes = [ld_in * ld for ld_in, ld in pairwise(self.widths)]
+        return [self.state.gpu.xp.empty(max(sizes[turn::2], default=0), self.real) for turn in (0, 1)]
 
     def _has_epilogue(self, layer: int) -> bool:
         """Bias and ReLU are the one epilogue that cuBLASLt's fastest tensor-core kernels all have built in.
@@ -131,7 +151,5 @@ class LibraryPlan(Plan):
         packs = self.widths[layer + 1] // (8 if self.keeps_rounded else 4)
         across = min(power_of_two(packs), 32)
         wide = ceil_div(packs, across)
-        down = min(
-            ceil_div(rows, _STRIP_ROWS * 256 // across), ceil_div(_STRIP_BLOCKS * self.limits.multiprocessors, wide)
-        )
-        return (wide, down), across
+        enough = ceil_div(_STRIP_BLOCKS * self.limits.multiprocessors, wide)
+        return (wide, min(ceil_div(rows, _STRIP_ROWS * 256 // across), enough)), across
