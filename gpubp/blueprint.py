@@ -19,6 +19,7 @@ from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Architecture
 
 MAX_LAYERS = 1000
+MAX_ACTIVATIONS = 24  # different ones in a network; deriving a long formula takes a fraction of a second
 MAX_WIDTH = 2**26
 MAX_PARAMETERS = 2**35
 
@@ -52,6 +53,7 @@ class Blueprint:
             hidden = (as_activation(activation),) * (len(sizes) - 2)  # type: ignore[arg-type]
         if len(hidden) != len(sizes) - 2:
             raise ValueError(f"there are {len(sizes) - 2} hidden layers, but {len(hidden)} activations")
+        _check_variety(len({(f.name, f.init, f.expression) for f in hidden}))
         for f in hidden:
             if not f.element_wise:
                 raise ValueError(f"{f!r} mixes the values of a row, so it can only be the output")
@@ -98,11 +100,22 @@ class Blueprint:
 
     @staticmethod
     def restore(description: dict[str, Any]) -> Blueprint:
+        layers, activations = description["layers"], description["activations"]
+        if max(len(layers) - 1, len(activations)) > MAX_LAYERS:
+            raise ValueError(f"a network may have {MAX_LAYERS} layers")
+        different = dict(zip(map(repr, activations), activations, strict=True))
+        _check_variety(len(different))
+        restored = {text: restore_activation(f) for text, f in different.items()}
         return Blueprint.checked(
-            description["layers"],
-            [restore_activation(f) for f in description["activations"]],
+            layers,
+            [restored[repr(f)] for f in activations],
             restore_cost(description["cost"]),
             restore_activation(description["output"]),
             description["precision"],
             whole("seed", description["seed"], 0),
         )
+
+
+def _check_variety(count: int) -> None:
+    if count > MAX_ACTIVATIONS:
+        raise ValueError(f"a network may have {MAX_ACTIVATIONS} different activations, not {count}")

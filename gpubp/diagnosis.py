@@ -13,6 +13,8 @@ from gpubp_kernels.contract import Architecture, Data
 _SAMPLE_ROWS = 64
 _FIRST_STEPS = 8  # before these, a network is still what it was drawn as
 _LONG_CALL = 1024  # steps, beside which one look at the sample costs nothing
+_PATIENT_STEPS = 128  # before these, outputs that differ at all may still be drawing apart
+_HARDLY = 0.01  # of the targets' spread
 _FAR_WORSE = 10
 
 
@@ -21,6 +23,7 @@ def is_due(first_step: int, steps: int) -> bool:
     return steps - first_step >= _LONG_CALL or (steps.bit_length() > first_step.bit_length() and steps >= _FIRST_STEPS)
 
 
+@np.errstate(all="ignore")
 def warn_if_useless(rows: Dataset, rate: float) -> None:
     piece = next(iter(rows.pieces(rows.census.rows)), None)
     if piece is None or (rows.team and rows.team.rank):
@@ -30,8 +33,8 @@ def warn_if_useless(rows: Dataset, rate: float) -> None:
     if not (_varies(sample.x) and _varies(sample.y)):
         return
     cost, outputs = rows.engine.forward(sample)
-    if not _varies(outputs):
-        symptom = "gives the same output for every row: its units have died or saturated"
+    if np.ptp(to_host(outputs), axis=0).max() <= _HARDLY * _spread(sample.y) * (rows.engine.steps >= _PATIENT_STEPS):
+        symptom = "gives almost the same output for every row"
     elif 0 < (blank := _blank_cost(rows.engine.architecture, sample)) * _FAR_WORSE < cost:
         symptom = f"has {cost / blank:.3g} times the cost that it would have with all weights zero"
     else:
@@ -40,7 +43,7 @@ def warn_if_useless(rows: Dataset, rate: float) -> None:
         f"the trained network {symptom}. Scale the inputs and targets to about 1 (Network.standardize does the "
         f"inputs), or try a lower learning rate (now {rate:g}) for more epochs",
         TrainingWarning,
-        stacklevel=4,
+        stacklevel=5,
     )
 
 
@@ -49,6 +52,12 @@ def _varies(rows: Array) -> bool:
         return bool((rows[1:] != rows[:-1]).nnz)
     rows = to_host(rows)
     return bool((rows != rows[0]).any())
+
+
+def _spread(y: Array) -> float:
+    """How far targets lie apart, in a way that one outlier does not decide."""
+    y = to_host(y)
+    return 1.0 if y.ndim == 1 else 2 * float(abs(y - np.median(y, axis=0)).mean(axis=0, dtype=np.float64).max())
 
 
 def _blank_cost(architecture: Architecture, data: Data) -> float:

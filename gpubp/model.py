@@ -19,7 +19,7 @@ from gpubp.costs import Cost
 from gpubp.errors import DeviceError
 from gpubp.ranks import Ranks
 from gpubp.state import State, blaming
-from gpubp.training import adopt
+from gpubp.training import Pace, adopt
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Engine
 
@@ -65,7 +65,7 @@ class Model:
             engine.write(slot, flat)
         engine.steps = state.steps
         self._engine, self._dtype = engine, engine.architecture.dtype
-        self._blueprint, self._progress = state.blueprint, replace(state.progress, pace=0)
+        self._blueprint, self._progress, self._pace = state.blueprint, replace(state.progress), Pace()
         self.scaling = state.scaling
 
     def _state(self) -> State:
@@ -87,7 +87,7 @@ class Model:
                 limits.enter_context(self._lock)  # which selects the new GPU
             if self.engine == "array":
                 limits.enter_context(threadpool_limits(threads, "blas"))
-            counts = repr((self.seed, self.steps, replace(self._progress, pace=0))).encode()
+            counts = repr((self.seed, self.steps, self._progress)).encode()
             if not team.all_have(counts, self._engine.read(0), b"" if self._scaling is None else self._scaling):
                 self._restore(State.from_contents(team.from_first(lambda: self._state().to_contents())))
             yield team

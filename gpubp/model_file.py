@@ -99,7 +99,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a gpubp model: {error}") from None
+        raise ValueError(f"{path} is damaged, or is not a gpubp model: {error!s:.200}") from None
     description = metadata.get("description", "")
     if metadata.get("sha256") != _checksum(description, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")

@@ -107,7 +107,7 @@ class Run:
         advance = self._open_bar() if self._show_progress else None
         try:
             while len(history.cost) < self._epochs and not history.stopped:
-                cost, rate = training.run_epoch(self._rows, net._progress, optimizer, recipe, advance)
+                cost, rate = training.run_epoch(self._rows, optimizer, recipe, net._progress, net._pace, advance)
                 history.lr.append(rate)
                 self._end_epoch(cost)
         finally:

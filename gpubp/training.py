@@ -20,7 +20,6 @@ from gpubp_kernels.formulas import Rule
 _RUN_SECONDS = 0.1
 _RUN_STEPS = 1 << 14  # at most, which bounds the tables of per-step values
 _TABLE_STEPS = 256
-_SLOW_MACHINE = 2e9  # multiply-adds per second, assumed until a run has been timed
 
 
 @dataclass(slots=True)
@@ -31,7 +30,23 @@ class Progress:
     optimizer: tuple[str, ...] = ()  # the `Optimizer.kind` whose moments the engine holds
     optimizer_start: int = 0  # the value of `Engine.steps` when those were zeroed
     plateau: Plateau | None = None
-    pace: float = 0.0  # multiply-adds per second in the last run: it sets the length of runs, never a result
+
+
+class Pace:
+    """How many steps an engine takes in a run. This follows the clock, and so must never change a result."""
+
+    def __init__(self) -> None:
+        self._kind: object = None
+        self._steps = 1
+
+    def steps(self, kind: object) -> int:
+        """Nothing is known of a new `kind` of step, which may take a microsecond or a minute."""
+        return self._steps if kind == self._kind else 1
+
+    def note(self, kind: object, steps: int, seconds: float) -> None:
+        """One slow run, which may have compiled something, shortens the next by a factor of 4 at most."""
+        fitting = min(int(steps * _RUN_SECONDS / (seconds + 1e-9)), _RUN_STEPS)
+        self._kind, self._steps = kind, max(fitting, self.steps(kind) // 4, 1)
 
 
 def adopt(engine: Engine, progress: Progress, kind: tuple[str, ...]) -> None:
@@ -42,43 +57,33 @@ def adopt(engine: Engine, progress: Progress, kind: tuple[str, ...]) -> None:
 
 
 def run_epoch(
-    rows: Dataset, progress: Progress, optimizer: Optimizer, recipe: Recipe, advance: Callable[[float], object] | None
+    rows: Dataset,
+    optimizer: Optimizer,
+    recipe: Recipe,
+    progress: Progress,
+    pace: Pace,
+    advance: Callable[[float], object] | None,
 ) -> tuple[float, float]:
     """Train on each row once. Return the epoch's cost and its last rate.
 
     `advance` is told of each share of the epoch that is done.
     """
     engine, team, count, key = rows.engine, rows.team, rows.census.rows, rows.source.blueprint.key
-    batch, total = recipe.batch, 0.0
-    step_work = 3 * (batch + 8) * engine.architecture.n_parameters  # an update costs about as much as 8 rows
+    rule, batch, total = optimizer.rule, recipe.batch, 0.0
     for data, shares, order in rows.windows(batch, progress.epochs if recipe.shuffle and batch < count else None):
-        start, end = 0, len(data.y)
-        while start < end:
-            span = end - start
+        start, kind = 0, (batch, type(data.x))
+        while span := len(data.y) - start:
             if span > batch:
-                length = min(int(_RUN_SECONDS * (progress.pace or _SLOW_MACHINE) / step_work) or 1, _RUN_STEPS)
-                span = min(span, batch * (team.agree(length) if team else length))
+                span = min(span, batch * (team.agree(pace.steps(kind)) if team else pace.steps(kind)))
             factors = recipe.factors(start, span, shares, key, order)
-            coefficients, rate = _coefficients(engine, progress, optimizer, recipe, len(factors))
-            steps = Steps(
-                optimizer.rule,
-                coefficients,
-                factors,
-                start,
-                batch,
-                key,
-                order,
-                recipe.dropout,
-                recipe.clip,
-                team,
-                total,
-            )
+            table, rate = _coefficients(engine, progress, optimizer, recipe, len(factors))
             if team and not team.all_have(np.float32(rate)):
                 raise ValueError("the schedule must give the same rates on every rank")
+            steps = Steps(rule, table, factors, start, batch, key, order, recipe.dropout, recipe.clip, team, total)
             began = perf_counter()
             total = engine.train(data, steps)
             if batch < count:
-                progress.pace = max(len(factors) * step_work / (perf_counter() - began + 1e-9), progress.pace / 4)
+                pace.note(kind, len(factors), perf_counter() - began)
             if not math.isfinite(total):
                 raise DivergenceError(
                     f"training diverged in epoch {progress.epochs + 1}: the cost or a gradient is no longer finite. "

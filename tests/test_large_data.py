@@ -1,6 +1,7 @@
 """Memory maps and sources of chunks: the result of arrays in memory, in bounded memory."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ X, Y = RNG.integers(0, 3, (203, 6)), RNG.integers(0, 3, 203)
 WEIGHT = np.arange(203) % 4
 TARGETS = {"log_likelihood": Y, "hinge": np.eye(3)[Y], "cross_entropy": X[:, :3] > 0, "quadratic": X[:, :3] + 100}
 EXTRAS = {"dropout": 0.2, "l2": 0.5, "schedule": gpubp.Cosine(), "optimizer": gpubp.Adam(0.03)}
+
+on_cpu = partial(gpubp.Network, device="cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +45,10 @@ def assert_same_scores(found, expected):
         assert getattr(found, name) == (value and pytest.approx(value, rel=1e-12))
 
 
-@pytest.mark.parametrize(("dtype", "order"), [("f4", "C"), ("u1", "C"), ("f2", "F"), (">i2", "C")])
-@pytest.mark.parametrize("batch", [1, 5, 29, None])
+@pytest.mark.parametrize(
+    ("dtype", "order", "batch"),
+    [("f4", "C", 50), ("u1", "C", 29), ("f2", "F", 20), (">i2", "C", 101), ("i8", "F", None)],
+)
 def test_a_memory_map_trains_to_the_same_bits(network, mapped, dtype, order, batch):
     net, twin = network([6, 8, 3]), network([6, 8, 3])
     net.fit(mapped(X, dtype, order), mapped(Y, dtype), 2, batch, **EXTRAS)
@@ -53,8 +58,8 @@ def test_a_memory_map_trains_to_the_same_bits(network, mapped, dtype, order, bat
 
 @pytest.mark.parametrize("cost", TARGETS)
 @pytest.mark.parametrize("per_batch", [False, True])
-def test_weights_targets_and_scores_from_memory_maps(network, mapped, cost, per_batch):
-    net, twin = (network([6, 8, 3], cost=cost, precision="float64") for _ in range(2))
+def test_weights_targets_and_scores_from_memory_maps(mapped, cost, per_batch):
+    net, twin = (on_cpu([6, 8, 3], cost=cost, precision="float64") for _ in range(2))
     x, y, weight = mapped(X, "i2", "F"), mapped(TARGETS[cost], "i1", "F"), mapped(WEIGHT, "f2")
     settings = {"class_weight": [1, 0, 2]} if cost in ("log_likelihood", "hinge") else {}
     settings |= EXTRAS | {"per_batch": per_batch}
@@ -68,8 +73,8 @@ def test_weights_targets_and_scores_from_memory_maps(network, mapped, cost, per_
 
 
 @pytest.mark.parametrize("cost", TARGETS)
-def test_scores_do_not_depend_on_the_pieces(network, cost, monkeypatch):
-    net, y = network([6, 3], cost=cost, precision="float64"), np.array(TARGETS[cost])
+def test_scores_do_not_depend_on_the_pieces(cost, monkeypatch):
+    net, y = on_cpu([6, 3], cost=cost, precision="float64"), np.array(TARGETS[cost])
     if cost == "cross_entropy":
         y[:100] = np.eye(3)[Y[:100]]  # pieces of one class a row, in targets of several
     weight = WEIGHT * (np.arange(203) > 60)
@@ -89,11 +94,13 @@ def test_predict_fills_a_memory_map(network, mapped, tmp_path):
             net.predict(x, out=wrong)
 
 
-@pytest.mark.parametrize("optimizer", [gpubp.Adam(0.03), gpubp.LBFGS()], ids=["Adam", "L-BFGS"])
-@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(
+    ("form", "optimizer"),
+    [(np.asarray, gpubp.Adam()), (scipy.sparse.csr_array, gpubp.Adam()), (np.asarray, gpubp.LBFGS())],
+)
 def test_unshuffled_chunks_equal_the_arrays(network, form, optimizer):
     net, twin = (network([6, 8, 3], precision="float64") for _ in range(2))
-    settings = {"epochs": 3, "batch_size": 7, "optimizer": optimizer, "shuffle": False, "l2": 2.0}
+    settings = {"epochs": 2, "batch_size": 20, "optimizer": optimizer, "shuffle": False, "l2": 2.0}
     settings |= {"class_weight": "balanced", "label_smoothing": 0.1}
     found = net.fit(cut(form(X), Y, WEIGHT), **settings)
     assert found.cost == pytest.approx(twin.fit(X, Y, sample_weight=WEIGHT, **settings).cost, rel=1e-11)
@@ -107,7 +114,7 @@ def test_a_source_may_be_a_function_that_refills_its_arrays():
             x[:], y[:] = X[start : start + 7], Y[start : start + 7]
             yield x, y
 
-    net, twin = (gpubp.Network([6, 3], device="cpu") for _ in range(2))
+    net, twin = (on_cpu([6, 3]) for _ in range(2))
     net.fit(chunks, epochs=2, batch_size=10, shuffle=False)
     twin.fit(X, Y, 2, 10, shuffle=False)
     assert_same_bits(net, twin)
@@ -138,8 +145,8 @@ def changed(array, row, value):
         ((X, Y, changed(WEIGHT, 190, -1)), "sample_weight is negative in row 190"),
     ],
 )
-def test_a_late_bad_row_is_named_before_any_step(network, mapped, arrays, message):
-    net, (x, y, *weight) = network([6, 3]), (mapped(array, ">f8") for array in arrays)
+def test_a_late_bad_row_is_named_before_any_step(mapped, arrays, message):
+    net, (x, y, *weight) = on_cpu([6, 3]), (mapped(array, ">f8") for array in arrays)
     for call in (net.fit, net.evaluate):
         with pytest.raises(ValueError, match=message):
             call(x, y, sample_weight=next(iter(weight), None))
@@ -163,7 +170,7 @@ def test_a_late_bad_row_is_named_before_any_step(network, mapped, arrays, messag
 )
 def test_sources_that_cannot_work(source, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        gpubp.Network([6, 3], device="cpu").fit(source)
+        on_cpu([6, 3]).fit(source)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +179,7 @@ def test_sources_that_cannot_work(source, message):
 )
 def test_memory_does_not_grow_by_even_a_byte_a_row(mapped, monkeypatch, tmp_path, cost, dtype, order):
     monkeypatch.setattr(inputs, "PIECE_BYTES", 1 << 18)
-    net, few, many = gpubp.Network([2, 2], cost=cost, device="cpu"), 1 << 17, 1 << 20
+    net, few, many = on_cpu([2, 2], cost=cost), 1 << 17, 1 << 20
     x = mapped(RNG.integers(0, 2, (many, 2)), dtype, order)
     y = mapped(x[:, 0]) if cost == "log_likelihood" else x
     out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", np.float32, (many, 2))

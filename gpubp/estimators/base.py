@@ -33,7 +33,7 @@ ADDED_CONSTRAINTS = {
     "dropout": [Interval(Real, 0, 1, closed="left"), "array-like"],
     "standardize": ["boolean"],
 }
-_DTYPES = (np.float64, np.float32, np.uint8)  # any other becomes the first
+_DTYPES = (np.float64, np.float32, np.float16, np.uint8)  # any other becomes the first
 _AUTO_BATCH = 200
 _LBFGS_FAILURES = {
     None: "max_iter was reached",
@@ -223,13 +223,12 @@ class BaseMLP(BaseEstimator, ABC):
                 schedule=monitor if self.solver == "sgd" and self.learning_rate != "constant" else None,
                 callbacks=[lambda net, history: monitor.after_epoch(self, net, history, count, batch_weight)],
             )
-            if not (incremental or history.stopped):
-                message = f"Maximum iterations ({self.max_iter}) reached and the optimization hasn't converged yet."
-                warnings.warn(f"Stochastic Optimizer: {message}", ConvergenceWarning, stacklevel=2)
-        except KeyboardInterrupt:
-            warnings.warn("Training interrupted by user.", stacklevel=2)
-        if held_out and monitor.best:
-            net.set_parameters(*monitor.best)
+        finally:  # scikit-learn swallows Ctrl-C, so that a grid search cannot be stopped. Here it reaches the caller.
+            if held_out and monitor.best:
+                net.set_parameters(*monitor.best)
+        if not (incremental or history.stopped):
+            message = f"Maximum iterations ({self.max_iter}) reached and the optimization hasn't converged yet."
+            warnings.warn(f"Stochastic Optimizer: {message}", ConvergenceWarning, stacklevel=2)
 
     def _mean_class_weight(self, rows: Rows) -> float | None:
         """Over all rows so far. A batch's own mean would undo most of the weight of a rare class."""
@@ -319,7 +318,8 @@ class BaseMLP(BaseEstimator, ABC):
         """The network's outputs, and the type that results should have."""
         net = self._view().network()
         if not self._is_plain(X):
-            X = validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, ensure_all_finite=False, reset=False)
+            lenient = {"ensure_all_finite": False, "ensure_min_samples": 0}
+            X = validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, reset=False, **lenient)
         try:
             return net.predict(X), np.promote_types(X.dtype, self._dtype)
         except ValueError as error:

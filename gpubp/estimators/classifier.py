@@ -88,7 +88,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         """Each row's label, or for multilabel targets its row of 0 and 1."""
         a = self._forward(X)[0]
         if self._multilabel:
-            return self._binarizer.inverse_transform(a)
+            return self._binarizer.inverse_transform(a) if len(a) else a.astype(int)
         return self.classes_.take(a.argmax(axis=1) if self.n_outputs_ > 1 else (a[:, 0] > 0.5) * 1, mode="clip")
 
     def predict_proba(self, X: Any) -> HostArray:
