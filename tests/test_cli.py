@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from made_up import as_text, houses, images, write, write_idx_folder
-from support import assert_same_bits
+from support import assert_close, assert_same_bits
 
 import gpubp
 from gpubp import checkpoints, inputs
@@ -168,6 +168,19 @@ def test_flags_reach_the_network(gpubp_):
     assert (net.layers[1:], net.activations[0].name, net.cost.name) == ((9, 5, 1), "tanh", "huber")
     assert (net.precision, net.seed, net.steps) == ("float64", 4, 3 * 192 // 16)
     assert {"optimizer": "sgd", "lr": 0.01, "l2": 0.5, "dropout": 0}.items() <= summary["settings"].items()
+
+
+@pytest.mark.parametrize("data", ["houses.csv", "X.npy"])
+def test_a_gpu_trains_the_model_of_the_cpu(gpubp_, cuda, data, monkeypatch):
+    monkeypatch.setattr(numpy_files, "MAPPED_BYTES", 0)
+    for name, array in zip("Xy", images(), strict=True):
+        np.save(name, array)
+    command = f"train {data} --hidden 16 --epochs 2 --patience 2 --precision float64 --json"
+    on_gpu, on_cpu = (gpubp_(f"{command} --device {device} --out {device}").json for device in ("cuda", "cpu"))
+    assert (on_gpu["device"], on_cpu["device"]) == ("cuda:0", "cpu")
+    assert_close(gpubp.load("cuda", "cpu").weights, gpubp.load("cpu", "cpu").weights, 1e-9)
+    predicted = [np.array(gpubp_(f"predict cuda {data} --device {device}").rows[1:], float) for device in ("cuda", "cpu")]
+    assert_close(*predicted, 1e-9)
 
 
 def test_charts(gpubp_):

@@ -218,6 +218,7 @@ def test_a_data_frame_of_typed_columns_equals_plain_lists(prices):
 def test_constant_huge_and_tiny_columns():
     x = np.random.default_rng(0).normal(size=(4, 400))
     columns = {"huge": x[0] * 1e300, "tiny": x[1] * 1e-300, "far": x[2] + 1e12, "flat": 0 * x[3], "none": np.nan * x[3]}
+    columns["extreme"] = np.sign(x[3]) * 1e308
     model = train(columns | {"y": 1e200 * x[:3].sum(axis=0)})
     assert (uses(model)["flat"], uses(model)["none"]) == ("constant", "empty")
     assert model.report.score.r2 > 0.95

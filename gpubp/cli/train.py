@@ -5,7 +5,7 @@ import json
 import sys
 import warnings
 from contextlib import nullcontext
-from dataclasses import fields
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,12 @@ from gpubp.devices import PRECISIONS
 from gpubp.errors import DivergenceError
 from gpubp.predictor import charts
 from gpubp.predictor.predictor import Predictor
-from gpubp.predictor.recipe import OPTIMIZERS, Recipe
+from gpubp.predictor.recipe import OPTIMIZERS, SETTINGS
 from gpubp.predictor.report import Report
 from gpubp.predictor.target import TASKS
 from gpubp.predictor.training import train
+
+_COLUMN_USES = {"ignore": "leave out", "categories": "read as categories", "numbers": "read as numbers"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,13 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     options.add_device(parser)
     add("--threads", type=options.whole(), metavar="N", help="the most CPU threads to use")
-    add(
-        "--seed",
-        type=options.whole(0),
-        default=0,
-        metavar="N",
-        help="for the split, the weights and the row order (default: 0)",
-    )
+    add("--seed", type=options.whole(0), default=0, metavar="N", help="for all that is random (default: 0)")
     add = parser.add_argument_group("the network and its training (defaults follow the size of the data)").add_argument
     hidden = [name for name in ACTIVATIONS if name != "softmax"]
     add("--hidden", type=_hidden, metavar="256,128", help="the hidden layers' widths, or none")
@@ -51,12 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cost", choices=COSTS, metavar="NAME", help=", ".join(COSTS))
     add("--optimizer", choices=OPTIMIZERS, metavar="NAME", help=", ".join(OPTIMIZERS))
     add("--lr", "--rate", "--learning-rate", type=options.number(), metavar="X", help="the peak learning rate")
-    add(
-        "--weight-decay",
-        type=options.number(),
-        metavar="X",
-        help="adamw shrinks the weights by X times the rate in each step",
-    )
+    add("--weight-decay", type=options.number(), metavar="X", help="adamw shrinks the weights by X times the rate")
     add("--batch-size", type=options.whole(), metavar="N", help="rows in a step, over all ranks")
     add("--epochs", type=options.whole(), metavar="N", help="passes over the rows; all run, unless --patience is given")
     add("--patience", type=options.whole(0), metavar="N", help="stop after N epochs with no gain; 0 never does")
@@ -64,12 +55,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dropout", type=options.number(1), metavar="X", help="the share of hidden units that each step leaves out")
     add("--precision", choices=PRECISIONS, metavar="NAME", help=", ".join(PRECISIONS))
     add = parser.add_argument_group("a table's columns (each takes a list, such as a,b)").add_argument
-    for flag, use in (
-        ("--ignore", "leave out"),
-        ("--categories", "read as categories"),
-        ("--numbers", "read as numbers"),
-    ):
-        add(flag, action="append", default=[], metavar="COLUMNS", help=f"columns to {use}")
+    for name, use in _COLUMN_USES.items():
+        add(f"--{name}", action="append", default=[], metavar="COLUMNS", help=f"columns to {use}")
     files.add_reading(parser)
 
 
@@ -90,8 +77,8 @@ def run(args: argparse.Namespace) -> None:
             earlier = Predictor.load(unfinished if unfinished.exists() else out, args.device, threads=args.threads)
     say = partial(launch.say, sys.stderr if args.json else sys.stdout)
     settings = {name: getattr(args, name) for name in ("task", "test", "holdout", "seed", "device", "threads")}
-    settings |= {setting.name: getattr(args, setting.name) for setting in fields(Recipe)} | files.reading(args)
-    settings |= {name: files.columns(getattr(args, name)) for name in ("ignore", "categories", "numbers")}
+    settings |= {name: getattr(args, name) for name in SETTINGS} | files.reading(args)
+    settings |= {name: files.columns(getattr(args, name)) for name in _COLUMN_USES}
     settings |= {"resume": earlier, "checkpoint": unfinished, "curves": bool(args.plot), "comm": comm}
     try:
         predictor = train(args.data, args.target, verbose=say, **settings)
@@ -151,6 +138,7 @@ def _default_model(resume: bool) -> str:
 
 
 def _check_is_model(path: Path) -> None:
+    """A safetensors file starts with a length in 8 bytes, the last of them 0, and then a JSON object."""
     if path.exists():
         with path.open("rb") as file:
             head = file.read(9)
@@ -159,6 +147,7 @@ def _check_is_model(path: Path) -> None:
 
 
 def _summary(predictor: Predictor, report: Report, out: str) -> dict[str, Any]:
+    assert predictor.recipe
     net, metric = predictor.network, "accuracy" if predictor.task == "classification" else "r2"
     return {
         "task": predictor.task,
@@ -171,7 +160,7 @@ def _summary(predictor: Predictor, report: Report, out: str) -> dict[str, Any]:
         "model": out,
         "device": net.device,
         "layers": net.layers,
-        "settings": predictor.recipe.given() | {"precision": net.precision, "seed": net.seed},
+        "settings": asdict(predictor.recipe) | {"precision": net.precision, "seed": net.seed},
         "classes": getattr(predictor.target, "labels", None),
         "columns": [{"name": column.name, "use": column.use, "detail": column.detail} for column in report.columns],
         "history": report.history.to_dict(),

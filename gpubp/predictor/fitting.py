@@ -12,6 +12,7 @@ from gpubp.predictor import holdout
 from gpubp.predictor.examples import Examples
 from gpubp.predictor.predictor import Predictor
 from gpubp.predictor.preparation import Prepared
+from gpubp.predictor.recipe import Recipe
 from gpubp.predictor.target import Classes
 from gpubp.stopping import EarlyStopping
 from gpubp.tables.encoder import TableEncoder
@@ -22,6 +23,7 @@ _LOG_SECONDS = 2
 
 
 class Plan(NamedTuple):
+    recipe: Recipe
     training: Examples
     watched: Examples | None  # scored after each epoch
     stops_early: bool  # on `watched`, which then came out of the training rows
@@ -34,9 +36,10 @@ class Plan(NamedTuple):
 
 def plan(predictor: Predictor, prepared: Prepared, watched: Examples | None) -> Plan:
     """Divide the training rows, and spend `prepared`. Without early stopping, `watched` are the rows to watch."""
-    examples, rows, stops_early = prepared.examples, prepared.training, False
+    recipe, examples, rows, stops_early = predictor.recipe, prepared.examples, prepared.training, False
+    assert recipe
     classes = examples.y if isinstance(predictor.target, Classes) else None
-    if predictor.recipe.patience:
+    if recipe.patience:
         share = min(_VALIDATION_SHARE, _VALIDATION_ROWS / len(rows))
         rows, aside = holdout.split(rows, classes, share, predictor.network.seed)
         if stops_early := bool(len(aside)):
@@ -45,23 +48,23 @@ def plan(predictor: Predictor, prepared: Prepared, watched: Examples | None) -> 
         watched = watched.take(np.flatnonzero(watched.y >= 0))
     ours = isinstance(predictor.encoder, TableEncoder) and isinstance(examples.x, np.ndarray)
     training = examples.squeeze(rows) if ours else examples.take(rows)
-    return Plan(training, watched.in_memory() if watched and len(watched.y) else None, stops_early)
+    return Plan(recipe, training, watched.in_memory() if watched and len(watched.y) else None, stops_early)
 
 
 def describe(predictor: Predictor, plan: Plan) -> str:
-    recipe: Any = predictor.recipe
-    net, decay = predictor.network, f" with weight decay {recipe.weight_decay:g}" * (recipe.optimizer == "adamw")
+    net, recipe = predictor.network, plan.recipe
+    activation = recipe.activation if net.activations else "linear"
+    decay = f" with weight decay {recipe.weight_decay:g}" if recipe.optimizer == "adamw" else ""
     return (
-        f"{'-'.join(map(str, net.layers))}, {recipe.activation or 'linear'}, {recipe.cost}, on {net.device} in "
-        f"{net.precision}\nRecipe: {recipe.optimizer} at {recipe.lr:g}{decay}, batches of {recipe.batch_size:,}, "
+        f"Network: {'-'.join(map(str, net.layers))}, {activation}, {recipe.cost}, on {net.device} in {net.precision}\n"
+        f"Recipe: {recipe.optimizer} at {recipe.lr:g}{decay}, batches of {recipe.batch_size:,}, "
         f"dropout {recipe.dropout:g}, {'up to ' * plan.stops_early}{counted(recipe.epochs, 'epoch')}"
     )
 
 
 def fit(predictor: Predictor, plan: Plan, bar: bool, say: Callable[[str], object], **conduct: Any) -> History:
     """Progress is a `bar`, or else a line now and then. `conduct` goes to `Network.fit` as it is."""
-    recipe: Any = predictor.recipe
-    net, for_network = predictor.attach(), predictor.target.for_network
+    net, recipe, for_network = predictor.attach(), plan.recipe, predictor.target.for_network
     said_at = -math.inf
 
     def log(_: object, history: History) -> None:

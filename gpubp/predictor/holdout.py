@@ -22,8 +22,8 @@ def split(rows: HostArray, classes: HostArray | None, share: float, seed: int) -
     order = np.random.default_rng(seed).permutation(rows)
     if classes is not None:
         order = order[np.argsort(classes[order].astype(np.int16), kind="stable")]
-    aside = np.zeros(len(order), bool)
-    aside[np.ceil(np.arange(1, int(len(order) * share + 1e-9) + 1) / share - 1e-6).astype(np.int64) - 1] = True
+    aside, count = np.zeros(len(order), bool), int(len(order) * share + 1e-9)
+    aside[np.arange(1, count + 1) * len(order) // max(count, 1) - 1] = True  # evenly spaced, so through every class
     if classes is not None:
         starts = np.flatnonzero(np.diff(classes[order], prepend=np.int32(-2)))
         aside[starts[np.logical_and.reduceat(aside, starts)]] = False

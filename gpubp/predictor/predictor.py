@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from gpubp.predictor import holdout, target
 from gpubp.predictor.examples import Examples
 from gpubp.predictor.holdout import Seen
 from gpubp.predictor.matrix import MatrixEncoder
-from gpubp.predictor.recipe import Recipe
+from gpubp.predictor.recipe import Recipe, checked
 from gpubp.predictor.report import Report, Score
 from gpubp.predictor.target import Classes, Target, Values, as_probabilities
 from gpubp.readers import Arrays, Dataset, Hints
@@ -44,7 +44,7 @@ class Predictor:
     network: Network
     encoder: Encoder
     target: Target
-    recipe: Recipe = field(default_factory=Recipe)
+    recipe: Recipe | None = None  # if `train` made the network
     seen: tuple[Seen, ...] = ()
     report: Report | None = None  # of the call to `train` that made it
 
@@ -154,7 +154,7 @@ class Predictor:
         description = {
             "inputs": self.encoder.describe(),
             "target": self.target.describe(),
-            "recipe": self.recipe.given(),
+            "recipe": self.recipe and asdict(self.recipe),
             "seen": [{"rows": record.rows, "digest": record.digest} for record in self.seen],
         }
         tensors = {f"trained.{index}": record.trained for index, record in enumerate(self.seen)}
@@ -181,9 +181,9 @@ class Predictor:
         net = load(path, device, threads=threads)
         n_in, n_out = net.layers[0], net.layers[-1]
         if _ATTACHMENT not in net.attachments:
-            if net.cost.targets in ("any", "count"):
-                return Predictor(net, MatrixEncoder(n_in), Values("y", (0.0,) * n_out, (1.0,) * n_out))
-            return Predictor(net, MatrixEncoder(n_in), Classes("y", tuple(range(max(2, n_out)))))
+            values = net.cost.targets in ("any", "count")
+            plain = Values("y", (0.0,) * n_out, (1.0,) * n_out) if values else Classes("y", tuple(range(max(2, n_out))))
+            return Predictor(net, MatrixEncoder(n_in), plain)
         with blaming(path):
             description, tensors = net.attachments[_ATTACHMENT]
             kind = TableEncoder if description["inputs"]["kind"] == "table" else MatrixEncoder
@@ -192,9 +192,10 @@ class Predictor:
                 Seen(whole("rows", record["rows"]), str(record["digest"]), tensors[f"trained.{index}"].astype(np.uint8))
                 for index, record in enumerate(description["seen"])
             )
+            recipe = description["recipe"] and Recipe(**checked(dict(description["recipe"])))
             if encoder.width != n_in or n_out not in (goal.width, 1 if goal.width == 2 else None):
                 raise ValueError("its columns or labels do not fit its network")
-            return Predictor(net, encoder, goal, Recipe(**description["recipe"]), seen)
+            return Predictor(net, encoder, goal, recipe, seen)
 
 
 class Loaded(NamedTuple):

@@ -1,18 +1,18 @@
-"""The default settings, from the data's size alone."""
+"""The settings of a network and its training. Their defaults follow from the data's size alone."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from gpubp.arguments import non_negative, one_of, whole
 from gpubp.optimizers import SGD, Adam, AdamW, Optimizer, RMSprop
 from gpubp.schedules import Cosine, Schedule, Warmup
 
-OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop")
-_RATE = 3e-3
-_RATES = {"sgd": 0.03, "rmsprop": 1e-3}
+_RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.03, "rmsprop": 1e-3}
+OPTIMIZERS = tuple(_RATES)
 _DECAY = 8  # rate times weight decay, summed over the steps, for a table of up to _SMALL rows
 _SMALL = 4000
 _FEWEST_STEPS = 400
@@ -21,57 +21,57 @@ _LARGE = 20_000  # rows
 
 @dataclass(frozen=True)
 class Recipe:
-    """None stands for the default."""
+    hidden: tuple[int, ...]
+    activation: str
+    cost: str
+    precision: str
+    optimizer: str
+    lr: float
+    weight_decay: float  # of adamw
+    batch_size: int
+    epochs: int
+    l2: float
+    dropout: float
+    patience: int  # epochs without a better validation cost before training stops; 0 never stops early
 
-    hidden: tuple[int, ...] | None = None
-    activation: str | None = None
-    cost: str | None = None
-    precision: str | None = None
-    optimizer: str | None = None
-    lr: float | None = None
-    weight_decay: float | None = None  # of adamw
-    batch_size: int | None = None
-    epochs: int | None = None
-    l2: float | None = None
-    dropout: float | None = None
-    patience: int | None = None  # epochs without a better validation score before training stops; 0 never stops early
-
-    def __post_init__(self) -> None:
-        for name, least in (("batch_size", 1), ("epochs", 1), ("patience", 0)):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole(name, value, least))
-        for name in ("lr", "weight_decay", "l2", "dropout"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, non_negative(name, value, 1 if name == "dropout" else math.inf))
-        if self.optimizer is not None:
-            one_of("optimizer", self.optimizer, OPTIMIZERS)
-        if self.hidden is not None:
-            object.__setattr__(self, "hidden", tuple(whole("a hidden layer's width", width) for width in self.hidden))
-
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    def over(self, defaults: Recipe) -> Recipe:
-        """These settings, else `defaults`. A rate goes with its optimizer, and epochs that were asked for all run."""
-        if self.optimizer not in (None, defaults.optimizer):
-            defaults = replace(defaults, lr=_RATES.get(self.optimizer, _RATE))
-        if self.lr and defaults.lr and defaults.weight_decay:  # a higher rate must not shrink the weights faster
-            defaults = replace(defaults, weight_decay=defaults.weight_decay * min(1, defaults.lr / self.lr))
-        if self.epochs is not None:
-            defaults = replace(defaults, patience=0)
-        return replace(defaults, **self.given())
+    def changed(self, asked: Mapping[str, Any]) -> Recipe:
+        """With the `checked` settings `asked`, and what follows from them for the others."""
+        lr = self.lr if asked.get("optimizer", self.optimizer) == self.optimizer else _RATES[asked["optimizer"]]
+        # A higher rate must not shrink the weights faster.
+        decay = self.weight_decay * lr / asked["lr"] if asked.get("lr", lr) > lr else self.weight_decay
+        patience = 0 if "epochs" in asked else self.patience  # epochs that were asked for all run
+        return replace(self, **{"lr": lr, "weight_decay": decay, "patience": patience, **asked})
 
     def make_optimizer(self) -> Optimizer:
-        lr = self.lr or 0.0
+        if self.optimizer == "adamw":
+            return AdamW(self.lr, (0.9, 0.95), weight_decay=self.weight_decay)
         if self.optimizer == "sgd":
-            return SGD(lr, momentum=0.9)
-        if self.optimizer == "rmsprop":
-            return RMSprop(lr)
-        return Adam(lr) if self.optimizer == "adam" else AdamW(lr, (0.9, 0.95), weight_decay=self.weight_decay or 0.0)
+            return SGD(self.lr, momentum=0.9)
+        return Adam(self.lr) if self.optimizer == "adam" else RMSprop(self.lr)
 
     def make_schedule(self, rows: int) -> Schedule:
-        steps = (self.epochs or 1) * math.ceil(rows / (self.batch_size or rows))
+        steps = self.epochs * math.ceil(rows / self.batch_size)
         return Warmup(max(1, min(steps // 20, 1000)), Cosine())
+
+
+SETTINGS = tuple(setting.name for setting in fields(Recipe))
+
+
+def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `SETTINGS` that are not None, as plain values. The network checks the names of its own parts."""
+    given = {name: settings[name] for name in SETTINGS if settings.get(name) is not None}
+    for name, value in given.items():
+        if name in ("batch_size", "epochs", "patience"):
+            given[name] = whole(name, value, 0 if name == "patience" else 1)
+        elif name in ("lr", "weight_decay", "l2", "dropout"):
+            given[name] = non_negative(name, value, 1 if name == "dropout" else math.inf)
+        elif name == "hidden":
+            given[name] = tuple(whole("a hidden layer's width", width) for width in value)
+        elif name == "optimizer":
+            one_of(name, value, OPTIMIZERS)
+        elif not isinstance(value, str):
+            raise TypeError(f"{name} must be a name, not {value!r}; gpubp.Network takes formulas of your own")
+    return given
 
 
 def default_recipe(rows: int, width: int, task: str, image: bool) -> Recipe:
@@ -87,8 +87,8 @@ def default_recipe(rows: int, width: int, task: str, image: bool) -> Recipe:
         cost="log_likelihood" if task == "classification" else "quadratic",
         precision="float32",
         optimizer="adamw",
-        lr=_RATE,
-        weight_decay=float(f"{decay / (_RATE * epochs * steps_per_epoch):.2g}"),
+        lr=_RATES["adamw"],
+        weight_decay=float(f"{decay / (_RATES['adamw'] * epochs * steps_per_epoch):.2g}"),
         batch_size=batch,
         epochs=epochs,
         l2=0.0,

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,11 @@ from gpubp.costs import as_cost
 from gpubp.network import Network
 from gpubp.predictor import fitting, matrix, preparation
 from gpubp.predictor import holdout as holding
+from gpubp.predictor import recipe as recipes
 from gpubp.predictor.examples import Examples
 from gpubp.predictor.holdout import Seen
 from gpubp.predictor.predictor import Loaded, Predictor
 from gpubp.predictor.preparation import Prepared
-from gpubp.predictor.recipe import Recipe, default_recipe
 from gpubp.predictor.report import Report, column_lines
 from gpubp.predictor.target import TASKS, Classes, Values
 from gpubp.readers import Hints
@@ -71,10 +71,10 @@ def train(
     verbose = False if team and team.rank else verbose
     say = verbose if callable(verbose) else print if verbose else lambda line: None
     with team.together() if team else nullcontext():
-        if unknown := set(settings) - {*_READING, *(setting.name for setting in fields(Recipe))}:
+        if unknown := set(settings) - {*_READING, *recipes.SETTINGS}:
             raise TypeError(f"train() has no setting {listed(sorted(unknown))}")
-        reading = Hints(**{name: settings.pop(name) for name in _READING if name in settings})
-        asked, seed = Recipe(**settings), whole("seed", seed, 0)
+        reading = Hints(**{name: settings[name] for name in _READING if name in settings})
+        asked, seed = recipes.checked(settings), whole("seed", seed, 0)
         task = None if task is None else one_of("task", task, TASKS)
         share = None if holdout is None else non_negative("holdout", holdout, below=1)
         devices.resolve(device)  # fails before a long read
@@ -100,7 +100,7 @@ def train(
         plan = fitting.plan(predictor, prepared, held_out if curves else None)
         counts = plan.counts | {"test": len(held_out.y) if held_out else 0}
         say("Rows: " + ", ".join(f"{count:,} for {role}" for role, count in counts.items() if count))
-        say(f"Network: {fitting.describe(predictor, plan)}")
+        say(fitting.describe(predictor, plan))
 
     ready = time.perf_counter()
     bar = sys.stderr.isatty() if callable(verbose) else verbose
@@ -125,9 +125,9 @@ def _read(data: Any, target: str | int | None, hints: Hints, resume: Predictor |
     return Loaded(first, hints.dates), Loaded(own_test[0], hints.dates) if own_test else None
 
 
-def _new(prepared: Prepared, asked: Recipe, seed: int, device: str, threads: int | None) -> Predictor:
+def _new(prepared: Prepared, asked: dict[str, Any], seed: int, device: str, threads: int | None) -> Predictor:
     encoder, target, rows = prepared.encoder, prepared.target, prepared.training
-    recipe: Any = asked.over(default_recipe(len(rows), encoder.width, target.task, prepared.image))
+    recipe = recipes.default_recipe(len(rows), encoder.width, target.task, prepared.image).changed(asked)
     if isinstance(target, Values):
         target = target.scaled(prepared.examples.y[rows], as_cost(recipe.cost))
     layers = [encoder.width, *recipe.hidden, target.width]
@@ -137,23 +137,25 @@ def _new(prepared: Prepared, asked: Recipe, seed: int, device: str, threads: int
     return Predictor(net, encoder, target, recipe)
 
 
-def _resumed(earlier: Predictor, asked: Recipe, target: str | int | None, task: str | None, rows: int) -> Predictor:
+def _resumed(
+    earlier: Predictor, asked: dict[str, Any], target: str | int | None, task: str | None, rows: int
+) -> Predictor:
     net, names = earlier.network, getattr(earlier.encoder, "names", None)
     fixed: dict[str, Any] = {
         "hidden": net.layers[1:-1],
         "cost": net.cost.name,
-        "precision": earlier.recipe.precision or net.precision,
+        "precision": earlier.recipe.precision if earlier.recipe else net.precision,
     }
     fixed |= {"activation": net.activations[0].name} if net.activations else {}
-    wanted = asked.given() | ({"task": task} if task else {})
+    wanted = asked | ({"task": task} if task else {})
     if names and target is not None:
         position = find_column(names, target)
         wanted["target"] = target if position is None else names[position]
     for name, value in (fixed | {"task": earlier.task, "target": earlier.target.name}).items():
         if wanted.get(name, value) != value:
             raise ValueError(f"the model to resume has the {name} {value!r}, not {wanted[name]!r}; that cannot change")
-    defaults = earlier.recipe.over(default_recipe(rows, net.layers[0], earlier.task, False))
-    return replace(earlier, recipe=replace(asked.over(defaults), **fixed))
+    recipe = earlier.recipe or recipes.default_recipe(rows, net.layers[0], earlier.task, False)
+    return replace(earlier, recipe=recipe.changed(asked | fixed))
 
 
 def _note_rows(predictor: Predictor, prepared: Prepared) -> Examples | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,30 +45,19 @@ class Quantity:
     def fitted(name: str, kind: str, reading: Reading, values: HostArray, ramps: int) -> Quantity:
         """`values` are those of some training rows; at least two differ, or one is empty."""
         present = np.sort(values[~np.isnan(values)])
-        low, first, centre, third, high = np.quantile(present / 2, [0, 0.25, 0.5, 0.75, 1]).tolist()
-        scale = min(2 * (third - first) or high - low or 1.0, float(np.finfo(np.float64).max))
-        with np.errstate(over="ignore"):
-            knots = np.clip(
-                (present[np.linspace(0, len(present) - 1, ramps + 1).astype(int)] - 2 * centre) / scale, -FAR, FAR
-            )
-        knots = np.unique(knots.round(6))
+        # The quartiles of the halves, whose differences cannot overflow.
+        low, first, middle, third, high = np.quantile(present / 2, [0, 0.25, 0.5, 0.75, 1]).tolist()
+        centre, scale = 2 * middle, min(2 * (third - first) or high - low or 1.0, sys.float_info.max)
+        quantiles = present[np.linspace(0, len(present) - 1, ramps + 1).astype(int)]
+        knots = np.unique(_scaled(quantiles, centre, scale).round(6))
         cycles = [
             cycle
             for cycle in (_CYCLES if kind == "date" else ())
             if present[-1] - present[0] >= 0.9 * cycle and len(np.unique((present % cycle).round(3))) > 2
         ]
         kept = tuple(knots.tolist()) if len(knots) > 2 else ()
-        return Quantity(
-            name,
-            kind,
-            reading.style,
-            reading.decimal,
-            2 * centre,
-            scale,
-            kept,
-            tuple(cycles),
-            len(present) < len(values),
-        )
+        flag = len(present) < len(values)
+        return Quantity(name, kind, reading.style, reading.decimal, centre, scale, kept, tuple(cycles), flag)
 
     @property
     def width(self) -> int:
@@ -91,8 +81,7 @@ class Quantity:
         """Fill `out`, which is (width, rows)."""
         empty = np.isnan(values)
         values = np.where(empty, self.centre, values)
-        with np.errstate(over="ignore"):
-            s = np.clip((values - self.centre) / self.scale, -FAR, FAR).astype(np.float32)
+        s = _scaled(values, self.centre, self.scale).astype(np.float32)
         out[0] = s / np.sqrt(1 + s * s / CLIP**2)
         if self.knots:
             ramps, (low, high, zero, slope) = out[1 : len(self.knots)], self.ramps[:, :, None]
@@ -110,6 +99,11 @@ class Quantity:
         """Rows (low, high, zero, slope): a ramp is (clip(s, low, high) - zero) * slope, and is 0 at the median."""
         low, high = np.array(self.knots[:-1]), np.array(self.knots[1:])
         return np.stack([low, high, np.clip(0, low, high), _RISE / (high - low)]).astype(np.float32)
+
+
+@np.errstate(over="ignore")
+def _scaled(values: HostArray, centre: float, scale: float) -> HostArray:
+    return np.clip((values - centre) / scale, -FAR, FAR)
 
 
 @dataclass(frozen=True)

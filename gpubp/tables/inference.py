@@ -88,7 +88,7 @@ def _kind(sample: Cells) -> str:
 def _is_identifier(name: str, values: HostArray) -> bool:
     """Whole numbers that count the rows, or that are named as identifiers and seldom repeat."""
     words, first = name_words(name), values[:_SAMPLE_ROWS]
-    if len(values) < 10 or set(words) & _MEASURE_WORDS:
+    if len(values) < 10 or set(words) & _MEASURE_WORDS or np.abs(values).max() > 2.0**64:
         return False
     steps, distinct = np.diff(first), len(np.unique(first))
     counts_up = np.mean((steps >= 1) & (steps <= 3)) >= 0.95 and np.median(steps) == 1
