@@ -179,7 +179,9 @@ def test_a_gpu_trains_the_model_of_the_cpu(gpubp_, cuda, data, monkeypatch):
     on_gpu, on_cpu = (gpubp_(f"{command} --device {device} --out {device}").json for device in ("cuda", "cpu"))
     assert (on_gpu["device"], on_cpu["device"]) == ("cuda:0", "cpu")
     assert_close(gpubp.load("cuda", "cpu").weights, gpubp.load("cpu", "cpu").weights, 1e-9)
-    predicted = [np.array(gpubp_(f"predict cuda {data} --device {device}").rows[1:], float) for device in ("cuda", "cpu")]
+    predicted = [
+        np.array(gpubp_(f"predict cuda {data} --device {device}").rows[1:], float) for device in ("cuda", "cpu")
+    ]
     assert_close(*predicted, 1e-9)
 
 
