@@ -321,6 +321,13 @@ def test_a_plan_with_wrong_results_steps_down(machine, monkeypatch):
     assert_steps_down(net, 1024, "narrow plan failed its check.*differ from the array engine's")
 
 
+def test_an_ill_conditioned_network_does_not_step_down(cuda):
+    net = gpubp.Network([8, 29, 5, 20, 9, 4, 17, 2], precision="bf16", device="cuda")
+    needs_tensor_cores(net, "bf16")
+    net.gradients(*make_data(net, 1024))
+    assert net._engine.last_plan == "narrow"
+
+
 def test_without_cublaslt_the_general_plan_runs(machine, monkeypatch):
     def load():
         raise OSError("libcublasLt.so.13 is nowhere")

@@ -21,7 +21,8 @@ MakeEngine = Callable[[Architecture, Gpu, str, int], Engine]
 
 _CHECKED = ("narrow", "library")  # the plans that use tensor cores or a library
 _ROWS = 300  # more than a tile, and no multiple of one
-_WIDTH, _HIDDEN = 150, 3  # the library plan's kernels are the same for every shape, so a smaller network tests them
+_WIDTHS = (70, 150, 40, 100, 10)  # the library plan's kernels are the same for every shape, so these stand for any
+_TRIES = 3  # a layer of two or three ReLUs can hang on one rounding; a fault shows every time
 # bf16 flips a few ReLUs in a thousand, which moves a gradient by several percent. A misplaced value moves it by 100%.
 _TOLERANCE = 0.25
 _DESCENT = formulas.rule(lambda w, g, moments, t, rate: [w - rate * g], 0)
@@ -32,26 +33,28 @@ def fault(make: MakeEngine, gpu: Gpu, architecture: Architecture, plan: str, wor
     if plan not in _CHECKED:
         return None
     if plan == "library":
-        hidden, sizes = architecture.hidden[:_HIDDEN], [min(n, _WIDTH) for n in architecture.sizes]
-        architecture = replace(architecture, sizes=(*sizes[: len(hidden) + 1], sizes[-1]), hidden=hidden)
-        work = Work(_ROWS, work.backward, work.dropout[:_HIDDEN])
+        hidden = architecture.hidden[: len(_WIDTHS) - 2]
+        architecture = replace(architecture, sizes=(*_WIDTHS[: len(hidden) + 1], _WIDTHS[-1]), hidden=hidden)
+        work = Work(_ROWS, work.backward, work.dropout[: len(hidden)])
     return _fault(make, gpu, architecture, plan, work)
 
 
 @lru_cache(maxsize=256)
 def _fault(make: MakeEngine, gpu: Gpu, architecture: Architecture, plan: str, work: Work) -> str | None:
     try:
-        gap = difference(make(architecture, gpu, plan, work.capacity), work, min(_ROWS, work.capacity))
+        for seed in range(_TRIES):
+            if (gap := _difference(make(architecture, gpu, plan, work.capacity), work, seed)) <= _TOLERANCE:
+                return None
     except MemoryError:
         raise
     except Exception as error:  # a library that is missing or has no such product, or a kernel that does not compile
         return f"{type(error).__name__}: {error}"
-    return None if gap <= _TOLERANCE else f"its results differ from the array engine's by {gap:.0%}"
+    return f"its results differ from the array engine's by {gap:.2g} of their size"
 
 
-def difference(engine: Engine, work: Work, rows: int) -> float:
+def _difference(engine: Engine, work: Work, seed: int) -> float:
     """The largest relative distance from the array engine's outputs, or from a layer's step. It sets the weights."""
-    architecture, rng = engine.architecture, np.random.default_rng(0)
+    architecture, rows, rng = engine.architecture, min(_ROWS, work.capacity), np.random.default_rng(seed)
     flat = rng.uniform(-0.1, 0.1, architecture.n_parameters).astype(architecture.dtype)
     for w in architecture.split(flat)[0]:
         w *= 20 / np.sqrt(w.shape[1])  # keeps the activations at a size of about 1
@@ -62,7 +65,7 @@ def difference(engine: Engine, work: Work, rows: int) -> float:
     with np.errstate(all="ignore"):
         for wanted, got in zip(expected, found, strict=True):
             if 0 < (size := np.linalg.norm(wanted.astype(np.float64))) < np.inf:  # else the formulas dislike these rows
-                gaps.append(float(np.nan_to_num(np.linalg.norm(got - wanted) / size, nan=np.inf)))
+                gaps.append(float(np.nan_to_num(np.linalg.norm(got - wanted) / size, nan=np.inf, posinf=np.inf)))
     return max(gaps)
 
 
