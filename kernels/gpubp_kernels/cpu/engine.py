@@ -15,7 +15,7 @@ from gpubp_kernels.cpu.jobs import Kind, Runner
 from gpubp_kernels.cpu.memory import Layout
 from gpubp_kernels.cpu.records import FORWARD, GRADIENT, SCAN, TRAIN
 
-_KEPT_RUNNERS = 6
+_KEPT_RUNNERS = 12
 _FEW_VALUES = 8192
 _UNIT_SCALE = np.array([[1.0, 0.0]])
 _choose = lru_cache(maxsize=256)(plan.choose)

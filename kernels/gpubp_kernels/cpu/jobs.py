@@ -108,7 +108,7 @@ class Runner:
             self.memory.job, 0, self.kind.task, address(x), x.itemsize * x.shape[-1], x.itemsize, n_rows,
             *targets, y_scale, y_shift, address(scaling), address(outputs), *lists,
             batch, count, address(factors), *training, lifetime_step, 0, 0, 0, ALL_PHASES,
-            self._tallies_address, self._alone, self._phases_done[0], count, 0, 0, steps.total if steps else 0.0,
+            self._tallies_address, self._alone, self._phases_done[0], 0, count, 0, 0, steps.total if steps else 0.0,
         )  # fmt: skip
 
     def _make_room(self, count: int, batch: int) -> bool:

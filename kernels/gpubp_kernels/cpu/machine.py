@@ -61,6 +61,7 @@ write = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b
 write_real = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b, address, DOUBLE)), numba.float64)
 acquire = _primitive(INT, 1, lambda b, address: b.load_atomic(_at(b, address), "acquire", 8))
 release = _primitive(numba.void, 2, lambda b, address, value: b.store_atomic(value, _at(b, address), "release", 8))
+advance = _primitive(INT, 2, lambda b, address, amount: b.atomic_rmw("add", _at(b, address), amount, "monotonic"))
 exchange = _primitive(INT, 2, lambda b, address, value: b.atomic_rmw("xchg", _at(b, address), value, "acq_rel"))
 replace = _primitive(  # compare and swap, which returns the value found
     INT, 3, lambda b, address, old, new: b.extract_value(b.cmpxchg(_at(b, address), old, new, "acq_rel", "acquire"), 0)

@@ -9,6 +9,7 @@ from gpubp_kernels.cpu.records import BLOCK_ROWS, FORWARD, PANEL_VECTORS, SCAN, 
 
 MAX_THREADS = 256
 _CACHE_BYTES = 1 << 19  # of L2 for a chunk's activations
+_BUFFER_BYTES = 1 << 26  # for them at most, unless the layers are enormously wide
 _SLICE_WORK = 16_000  # vector FMAs, about 2 us: a smaller share of a step is not worth a thread
 _BARRIER_VALUES = 2000  # a barrier takes about as long as moving this many values between cores
 
@@ -85,8 +86,15 @@ def _is_large(sizes: tuple[int, ...], target: Target) -> bool:
 
 def _chunk(sizes: tuple[int, ...], task: int, target: Target) -> int:
     """Rows whose activations stay in L2; or, if the weights do not, many rows to share each pass over them."""
-    fitting = _CACHE_BYTES // (sum(sizes) * target.item * (2 if task > FORWARD else 1))
-    return BLOCK_ROWS if _is_large(sizes, target) else min(max(fitting // 64, 2) * 64, 256)
+    row = sum(sizes) * target.item * (2 if task > FORWARD else 1)
+    if _is_large(sizes, target):
+        return min(max(_BUFFER_BYTES // row, 16), BLOCK_ROWS)
+    return min(max(_CACHE_BYTES // row // 64, 2) * 64, 256)
+
+
+def _room(rows: int, most: int) -> int:
+    """A power of 4, so that calls of about one size share their buffers."""
+    return min(1 << round_up((rows - 1).bit_length(), 2), most)
 
 
 def _traffic(sizes: tuple[int, ...], rows: int, task: int, slices: int, split: Split, target: Target) -> float:
@@ -118,10 +126,10 @@ def choose(sizes: tuple[int, ...], rows: int, task: int, slices: int, target: Ta
     split = min(splits, key=lambda split: _traffic(sizes, rows, task, slices, split, target))
     chunk = _chunk(sizes, task, target)
     if split == "rows":
-        return Choice(min(slices, rows), split, min(chunk, -(-rows // min(slices, rows))))
-    return Choice(slices, split, min(chunk * max(1, slices // 4), rows))
+        return Choice(min(slices, rows), split, _room(-(-rows // min(slices, rows)), chunk))
+    return Choice(slices, split, _room(rows, chunk * max(1, slices // 4)))
 
 
 def in_stages(sizes: tuple[int, ...], rows: int, slices: int, target: Target) -> Choice:
     """The plan for steps that pause after each layer's gradient."""
-    return Choice(slices, "stages", min(_chunk(sizes, TRAIN, target) * max(1, slices // 4), rows))
+    return Choice(slices, "stages", _room(rows, _chunk(sizes, TRAIN, target) * max(1, slices // 4)))

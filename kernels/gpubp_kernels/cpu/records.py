@@ -56,6 +56,7 @@ class Job:
     tallies: int  # (slices, steps) float64: each slice's part of each step's objective
     alone: int  # whether one thread runs every slice
     ticket: int  # phases are numbered over a workspace's life, from here
+    taken_rows: int  # where slices take chunks as they come
     stop: int  # no step from this one on may change anything
     taken: int  # the results: `stop`, once the job has ended
     failed: int
@@ -165,5 +166,6 @@ def _layout(record: type, size: int = 0) -> np.dtype[Any]:
 
 SLICE_BYTES = 384
 JOB, PLAN, LAYER, SLICE, CREW = _layout(Job), _layout(Plan), _layout(Layer), _layout(Slice, SLICE_BYTES), _layout(Crew)
+TAKEN_ROWS = 8 * list(Job.__annotations__).index("taken_rows")
 # Behind a slice, on a cache line of their own: the last phase of it that a thread has claimed, and the last one done.
 CLAIMED, DONE = 256, 264

@@ -16,6 +16,7 @@ from gpubp_kernels.contract import CLIP_EPSILON
 from gpubp_kernels.cpu.blocks import ceil_div, even_size
 from gpubp_kernels.cpu.machine import (
     acquire,
+    advance,
     call,
     jit,
     job_at,
@@ -28,7 +29,7 @@ from gpubp_kernels.cpu.machine import (
     write_real,
 )
 from gpubp_kernels.cpu.processor import FLUSHING
-from gpubp_kernels.cpu.records import CLAIMED, DONE, FORWARD, SLICE_BYTES, TRAIN, Slice
+from gpubp_kernels.cpu.records import CLAIMED, DONE, FORWARD, SLICE_BYTES, TAKEN_ROWS, TRAIN, Slice
 from gpubp_kernels.cpu.stages import finish_gradient, run_stage
 
 _SPINS = 64  # a microsecond or two, before a waiting thread looks for work and then offers its core to others
@@ -43,7 +44,13 @@ def _run_phase(me: Slice, step: int, phase: int, rows: int, passes: int, phases:
         me.step, me.penalty, me.factor = step, read_real(job.factors + 16 * step + 8), 1.0
         me.cost = me.right = me.squares = 0.0
     each = rows if plan.team else ceil_div(rows, plan.n_slices)
-    if phase < passes:
+    if job.task == FORWARD and not (job.y or plan.team):  # with nothing to sum, a faster core may take more chunks
+        me.position = advance(plan.job + TAKEN_ROWS, plan.chunk)
+        while me.position < rows:
+            for stage in range(read(plan.cuts + 8)):
+                run_stage(me, stage, min(plan.chunk, rows - me.position), rows, False, 0)
+            me.position = advance(plan.job + TAKEN_ROWS, plan.chunk)
+    elif phase < passes:
         begin = 0 if plan.team else me.index * each
         end, size = min(begin + each, rows), even_size(each, plan.chunk, 1)
         chunk, part = divmod(phase, plan.n_cuts)
