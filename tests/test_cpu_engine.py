@@ -1,11 +1,15 @@
 """What is particular to the CPU engine: its compile cache, its threads, its instruction sets and its zero skipping."""
 
+import copy
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
+from functools import partial
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -80,6 +84,7 @@ def test_an_edited_formula_runs_its_new_code():
         assert net.predict([[1.0]]) == slope
 
 
+@pytest.mark.filterwarnings("ignore::gpubp.TrainingWarning")
 def test_new_layer_sizes_compile_nothing(monkeypatch):
     def use(layers, batch):
         net = gpubp.Network(layers, device="cpu")
@@ -94,10 +99,10 @@ def test_new_layer_sizes_compile_nothing(monkeypatch):
 
 
 def test_processes_may_compile_at_once(tmp_path):
-    code = "from gpubp_kernels.cpu import peak; assert peak.flops('float32', 1) > 0"
+    code = "from gpubp_kernels.cpu import compiler, host, tiles; compiler.kernel(tiles.add, host.target(4))"
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    children = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(3)]
-    assert [child.wait() for child in children] == [0, 0, 0]
+    children = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(2)]
+    assert [child.wait() for child in children] == [0, 0]
     (entry,) = (tmp_path / "gpubp").iterdir()
     assert pickle.loads(entry.read_bytes()[32:])
 
@@ -169,6 +174,20 @@ def test_any_number_of_threads_learns_the_same(threads):
     assert max(kind[1].slices for kind in nets[0]._engine._runners) == threads
 
 
+def test_a_thread_may_train_after_the_main_one_has_ended():
+    code = """if True:
+        import threading, gpubp, numpy as np
+        def train():
+            threading.main_thread().join()
+            print(len(net.fit(x, y, epochs=1).cost))
+        net, x, y = gpubp.Network([200, 300, 10], device="cpu", threads=2), np.eye(200), np.arange(200) % 10
+        net.fit(x, y, epochs=1)
+        threading.Thread(target=train).start()
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True).stdout == b"1\n"
+
+
 def test_the_length_of_runs_changes_no_bit(network, monkeypatch):
     nets, costs = [network([8, 16, 3]) for _ in range(2)], []
     x, y = make_data(nets[0], 200)
@@ -177,6 +196,24 @@ def test_the_length_of_runs_changes_no_bit(network, monkeypatch):
         costs.append(net.fit(x, y, epochs=3, batch_size=16, l2=0.1).cost)
     assert costs[0] == costs[1]
     assert_same_bits(*nets)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("call", ["fit", "gradients"])
+def test_ctrl_c_gives_up_a_long_step(threads, call):
+    """The step would take minutes."""
+    net = gpubp.Network([2, 3000, 3000, 2], "tanh", device="cpu", threads=threads)
+    x, y = make_data(net, 1_000_000)
+    use = partial(net.fit, epochs=1, batch_size=None) if call == "fit" else net.gradients
+    use(x[:2000], y[:2000])
+    before = copy.deepcopy(net)
+    threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        use(x, y)
+    assert net.steps == before.steps
+    for each in net, before:
+        each.fit(x[:2000], y[:2000], epochs=1, batch_size=None)
+    assert_same_bits(net, before)
 
 
 # Zeros

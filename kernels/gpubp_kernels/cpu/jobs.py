@@ -1,7 +1,7 @@
 """Jobs for the compiled step: linking the kernels that one needs, describing it, and running it."""
 
 import struct
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ _JOB = struct.Struct("".join("d" if JOB[name] == np.float64 else "q" for name in
 _RESULTS = struct.Struct("qqd")  # the job's last fields
 _WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
 _CLOSE_SECONDS = 5e-4  # but if such calls follow each other this closely, it stays awake for them
+_LONG_WORK = 500_000_000  # about 0.1 s on one core: Ctrl-C does not wait for the end of a longer step
 _NO_TRAINING = (0, 0, 0, 0.0, 0, 0, 0, 0)
 _ALWAYS: tuple[compiler.Kernel, ...] = (gather.shuffle, processor.set_mode, processor.relax)
 _PRODUCTS: tuple[compiler.Kernel, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add)
@@ -49,7 +50,7 @@ class Runner:
         self._link()
         self._step = compiler.as_function(compiler.numba_function("step", "run"))
         self._row_work = plan.step_work(layout.architecture.sizes, 64, kind.task, layout.target.lanes) / 64
-        self._alone, self._tallies, self._tallies_address = True, np.empty(0), 0
+        self._alone, self._long, self._tallies, self._tallies_address = True, False, np.empty(0), 0
         self._slices, self._last_began = address(self.memory.slices), 0.0
         self._phases_done = self.memory.slices.view(np.int64)[DONE // 8 :].data
         self._arrays: tuple[Any, ...] = ()
@@ -103,12 +104,13 @@ class Runner:
             order = (0, 0, 0) if steps.epoch is None else (steps.epoch, *counters.order_domain(n_rows))
             table = steps.coefficients
             training = (steps.start, address(table), 8 * table.shape[1], steps.clip, steps.key, *order)
-        self._alone = self._make_room(count, batch)
+        self._alone, self._long = self._make_room(count, batch), self._row_work * batch > _LONG_WORK
         _JOB.pack_into(
             self.memory.job, 0, self.kind.task, address(x), x.itemsize * x.shape[-1], x.itemsize, n_rows,
             *targets, y_scale, y_shift, address(scaling), address(outputs), *lists,
             batch, count, address(factors), *training, lifetime_step, 0, 0, 0, ALL_PHASES,
-            self._tallies_address, self._alone, self._phases_done[0], 0, count, 0, 0, steps.total if steps else 0.0,
+            self._tallies_address, self._alone, self._phases_done[0], 0, False, count,
+            0, 0, steps.total if steps else 0.0,
         )  # fmt: skip
 
     def _make_room(self, count: int, batch: int) -> bool:
@@ -123,6 +125,12 @@ class Runner:
         return self._last_began - earlier > _CLOSE_SECONDS
 
     def run(self) -> None:
+        if self._long:
+            threads.run_interruptibly(self._run_here, partial(self.job.__setitem__, "cancelled", True))
+        else:
+            self._run_here()
+
+    def _run_here(self) -> None:
         if self._alone:
             self._step(self._slices)
         else:
@@ -134,11 +142,8 @@ class Runner:
 
     def run_phases(self, phases: range) -> None:
         """Run part of the job's step."""
-        self.job["first_phase"], self.job["end_phase"], self.job["ticket"] = (
-            phases.start,
-            phases.stop,
-            self._phases_done[0],
-        )
+        job = self.job
+        job["first_phase"], job["end_phase"], job["ticket"] = phases.start, phases.stop, self._phases_done[0]
         self.run()
 
     def repeat_phase(self, phase: int, count: int) -> None:

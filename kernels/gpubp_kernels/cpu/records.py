@@ -57,6 +57,7 @@ class Job:
     alone: int  # whether one thread runs every slice
     ticket: int  # phases are numbered over a workspace's life, from here
     taken_rows: int  # where slices take chunks as they come
+    cancelled: int  # set from outside. Each chunk looks first, and so before its step has changed anything.
     stop: int  # no step from this one on may change anything
     taken: int  # the results: `stop`, once the job has ended
     failed: int

@@ -44,6 +44,10 @@ def run_stage(me: Slice, stage: int, rows: int, following: int, adding: bool, up
     first, last = (
         (0, rows) if me.members == 1 else (rows * me.member // me.members, rows * (me.member + 1) // me.members)
     )
+    if stage == 0 and job.cancelled:
+        job.stop = me.step
+    if me.step >= job.stop:
+        return
     if stage == 0:
         _gather(me, first, last, rows, following)
     elif stage == 2:
@@ -61,7 +65,7 @@ def run_stage(me: Slice, stage: int, rows: int, following: int, adding: bool, up
     elif stage <= 2 * depth + 1:
         index = 2 * depth + 1 - stage
         products.backward(me, _layer(plan, index), _layer(plan, index + 1), rows)
-    elif me.step < job.stop:
+    else:
         products.outer(me, _layer(plan, 3 * depth + 1 - stage), rows, me.gradient, adding, update)
 
 

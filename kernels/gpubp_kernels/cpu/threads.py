@@ -3,7 +3,10 @@
 import ctypes
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -33,7 +36,8 @@ class _Crew:
         try:
             if self._post(self._address):
                 for helper in np.flatnonzero(self._mailboxes[: count - 1, 1]).tolist():
-                    _pool().submit(self._help, helper)
+                    with suppress(RuntimeError):  # the pool closes when the main thread ends; others then work alone
+                        _pool().submit(self._help, helper)
         finally:  # even after Ctrl-C, the job is done and nobody is left in its memory
             self._lead(self._address)
 
@@ -52,6 +56,27 @@ def run_together(slices: int, count: int) -> None:
         crew = _Crew()
     crew.run(slices, count)
     _idle.append(crew)  # not after an exception, which may have come before a helper was woken
+
+
+def run_interruptibly(run: Callable[[], object], cancel: Callable[[], None]) -> None:
+    """Python sees no signal while it is in compiled code, so `run` in another thread, and `cancel` after Ctrl-C."""
+    future: Future[object] = Future()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(run())
+            except Exception as error:
+                future.set_exception(error)
+
+    try:
+        threading.Thread(target=work, name="gpubp").start()
+        future.result()
+    finally:
+        while not (future.cancel() or future.done()):  # nobody may be left in the job's memory
+            with suppress(KeyboardInterrupt):
+                cancel()
+                future.exception()
 
 
 @cache
