@@ -54,7 +54,7 @@ def gpubp_(tmp_path, monkeypatch, capsys):
 def test_digits(gpubp_):
     summary = gpubp_("train --json").json
     assert summary["accuracy"] >= 0.95
-    assert (summary["rows"]["test"], summary["model"], summary["classes"]) == (359, MODEL, list(range(10)))
+    assert (summary["rows"]["test"], summary["model"], summary["classes"]) == (179, MODEL, list(range(10)))
     assert gpubp_(f"evaluate {MODEL} digits --json").json["accuracy"] == summary["accuracy"]
     assert len(gpubp_(f"predict {MODEL} digits").rows) == 1 + 1797
     assert sorted(os.listdir()) == ["houses.csv", MODEL]
@@ -95,9 +95,9 @@ def test_a_matrix_holds_its_targets_in_a_column(gpubp_, column):
 def test_a_large_npy_file_stays_on_the_disk(gpubp_, dtype, monkeypatch):
     for module, name in ((numpy_files, "MAPPED_BYTES"), (examples, "_SAMPLE_BYTES"), (inputs, "PIECE_BYTES")):
         monkeypatch.setattr(module, name, 1 << 19)
-    x, y = images(20_000)
+    x, y = images(80_000)
     order = np.argsort(y)  # a split that was not random would hold out one class
-    np.save("X.npy", np.tile(x[order].reshape(-1, 16), 200 // np.dtype(dtype).itemsize).astype(dtype))
+    np.save("X.npy", np.tile(x[order].reshape(-1, 16), 50 // np.dtype(dtype).itemsize).astype(dtype))
     np.save("y.npy", y[order])
     command = "train X.npy --hidden 8 --epochs 2 --patience 1 --device cpu --out m --json"
     gpubp_(command)  # compiles the kernels
@@ -108,7 +108,7 @@ def test_a_large_npy_file_stays_on_the_disk(gpubp_, dtype, monkeypatch):
     finally:
         tracemalloc.stop()
     assert trained["accuracy"] == scored["accuracy"] == 1
-    assert (trained["rows"]["training"], trained["rows"]["test"], scored["rows"]) == (14_400, 4000, 4000)
+    assert (trained["rows"]["training"], trained["rows"]["test"], scored["rows"]) == (64_800, 8000, 8000)
 
 
 def test_a_table_goes_from_file_to_predictions(gpubp_, tmp_path, monkeypatch):

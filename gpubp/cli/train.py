@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="COLUMN", help="a name, a position from 0, or an .npy file (default: -1, the last column)")
     add("--task", choices=TASKS, help="default: inferred from the target")
     add("--test", metavar="DATA", help="rows to score on, instead of holding some out")
-    add("--holdout", type=options.number(1), metavar="SHARE", help="of the rows to score on (default: 0.2)")
+    add("--holdout", type=options.number(1), metavar="SHARE", help="of the rows to score on (default: 0.1 to 0.2)")
     add("--out", metavar="MODEL", help="default: model.safetensors, or model-2.safetensors if that exists, and so on")
     add("--resume", action="store_true", help="finish an interrupted run, or else train MODEL further")
     add("--plot", metavar="FILE", help="draw the learning curves and the test results (.png, .svg or .pdf)")

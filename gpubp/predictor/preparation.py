@@ -20,8 +20,6 @@ from gpubp.tables.inference import Column
 from gpubp.tables.table import Cells, Table, counted, find_column, quoted
 from gpubp_kernels.backend import HostArray
 
-_TEST_SHARE, _TEST_ROWS = 0.2, 100_000
-
 
 class Prepared(NamedTuple):
     encoder: Encoder
@@ -33,8 +31,13 @@ class Prepared(NamedTuple):
     training: HostArray  # those of them to train on; the others are held out
 
 
+def _test_share(rows: int, asked: float | None) -> float:
+    """A tenth, since the model misses each such row; but up to a fifth to reach 100 rows, and at most 100,000."""
+    return min(max(0.1, 100 / rows), 0.2, 100_000 / rows) if asked is None else asked
+
+
 def _split(target: Target, y: HostArray, rows: HostArray, share: float | None, seed: int) -> HostArray:
-    share = min(_TEST_SHARE, _TEST_ROWS / len(rows)) if share is None else share
+    share = _test_share(len(rows), share)
     training = holdout.split(rows, y if isinstance(target, Classes) else None, share, seed)[0] if share else rows
     if len(training) < 2:
         raise ValueError("there must be at least two rows to train on")
@@ -130,6 +133,6 @@ def again(loaded: Loaded, earlier: Predictor, share: float | None) -> Prepared:
     else:
         known = max(record.rows for record in earlier.seen if record.rows <= len(rows))
         if len(added := rows[known:]):
-            trained[holdout.split(added, None, _TEST_SHARE if share is None else share, earlier.network.seed)[0]] = True
+            trained[holdout.split(added, None, _test_share(len(added), share), earlier.network.seed)[0]] = True
         training = rows[trained]
     return Prepared(earlier.encoder, earlier.target, "as before", [], False, examples, training)

@@ -57,7 +57,8 @@ def train(
     """Learn the column `target` of a data frame or a file, by default its last; or y from a pair (X, y).
 
     task        "classification" or "regression"; None infers it
-    test        other data to score on. Without it, the share `holdout` of the rows is set aside: by default a fifth
+    test        other data to score on. Without it, the share `holdout` of the rows is set aside: by default a tenth,
+                or up to a fifth of a small table
     ignore      columns to leave out; `categories` and `numbers` are columns to read as such
     resume      a predictor to train further, with its columns, labels and settings
     checkpoint  a file to keep up to date meanwhile. If it exists and `resume` was loaded from it, its run carries on

@@ -60,9 +60,10 @@ def _decimal_marks(found: layout.Layout, hints: Hints) -> list[str | None]:
         shown_mark(column) if 2 * sum(map(bool, column)) >= sum(bool(cells[j]) for cells in sample) else None
         for j, column in enumerate(numbers)
     ]
-    overall = max((".", ","), key=own.count) if any(own) else "." if found.separator == "," else None
-    if overall is None and found.separator == ";":
-        for cell in (cell for cells in sample for cell in cells):
+    shown = set(own) - {None}
+    overall = next(iter(shown)) if len(shown) == 1 else "." if found.separator == "," else None
+    if overall is None and (shown or found.separator == ";"):
+        for cell in (cell for cells in sample for cell, mark in zip(cells, own, strict=True) if not mark):
             if (number := spelled(cell)) and len(set(number.by_mark.values())) > 1:
                 raise ValueError(ambiguity(cell, number))
     return [mark or overall for mark in own]

@@ -86,6 +86,8 @@ def read_text(path: Path, encoding: str | None) -> str:
         oversize = path.stat().st_size > MAX_TEXT_BYTES
         if oversize or len(payload := _read_up_to(file, MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
             raise ValueError(f"{path} holds more than {MAX_TEXT_BYTES >> 30} GiB of text; save it as Parquet or .npy")
+    if not payload[:5].strip(b"\xef\xbb\xbf\xff\xfe"):  # no more than a byte-order mark
+        raise ValueError(f"{path} is empty")
     try:
         text = (
             payload.decode(encoding) if encoding else UnicodeDammit(payload, user_encodings=_ENCODINGS).unicode_markup
