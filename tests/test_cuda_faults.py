@@ -232,3 +232,12 @@ def test_a_deep_network_holds_one_activation_a_layer_and_no_whole_gradient(machi
     parameters, activation = 4 * net._engine.architecture.n_parameters, 256 * 64 * 4
     staged, workspace = 16 * activation, 32 << 20
     assert machine.peak[0] - staged - workspace < 3.3 * parameters + (12 + 3) * activation + (1 << 18)
+
+
+def test_a_failed_capture_only_costs_speed(machine, monkeypatch):
+    net, twin, stream = *(gpubp.Network(LAYERS, device="cuda") for _ in range(2)), sys.modules["cupy"].cuda.Stream
+    expected, end = twin.fit(X, Y, 3), stream.end_capture
+    monkeypatch.setattr(stream, "end_capture", lambda self: end(self) and throw(RuntimeError("invalidated")))
+    with pytest.warns(RuntimeWarning, match=r"could not capture.*invalidated") as warned:
+        assert net.fit(X, Y, 3) == expected
+    assert len(warned) == 1

@@ -41,7 +41,9 @@ Region static_shared, dynamic_shared, constants;
 enum Space { PRIVATE, SHARED, GLOBAL };
 
 void check_order(Cell* cell, Size size, bool write, Space space) {
-    const auto other_block = [&](unsigned when) { return space == GLOBAL && launch_began < when && when <= block_began; };
+    const auto other_block = [&](unsigned when) {
+        return space == GLOBAL && launch_began < when && when <= block_began;
+    };
     const char* const name = space == SHARED ? "shared" : "global";
     for (Cell* const end = cell + (size + 1) / CELL; cell < end; ++cell) {
         if ((cell->written == phase && cell->writer != thread) || other_block(cell->written))

@@ -64,8 +64,8 @@ unsigned round_to_bf16(float x) {
 
 unsigned emulator_round_pair(float low, float high) { return round_to_bf16(high) << 16 | round_to_bf16(low); }
 
-// The kernels take their fragment layouts from the PTX manual. These come from a second source, the strides in CUTLASS's
-// mma_traits_sm80.hpp and copy_traits_sm75.hpp, so that one misreading cannot be in both. A lane is (lane % 4, lane / 4).
+// The kernels take their fragment layouts from the PTX manual. These come from a second source, so that one misreading
+// cannot be in both: the strides in CUTLASS's mma_traits_sm80.hpp and copy_traits_sm75.hpp.
 
 unsigned half_of(const Offer& offer, int value) { return offer.words[value / 2] >> 16 * (value % 2) & 0xffff; }
 
@@ -79,7 +79,8 @@ void emulator_load_matrices(unsigned* result, const void* row, bool transposed) 
     for (int word = 0; word < 4; ++word) {
         result[word] = 0;
         for (int half = 0; half < 2; ++half) {
-            const int bit = 1024 * word + (transposed ? 256 * (lane % 4) + 16 * (lane / 4) + 128 * half : 32 * lane + 16 * half);
+            const int within = transposed ? 256 * (lane % 4) + 16 * (lane / 4) + 128 * half : 32 * lane + 16 * half;
+            const int bit = 1024 * word + within;
             result[word] |= half_of(rows[bit / 128], bit % 128 / 16) << 16 * half;
         }
     }
@@ -91,7 +92,8 @@ void emulator_mma(float* c, const unsigned* own_a, unsigned b0, unsigned b1) {
     const int self = thread % WARP;
     for (int lane = 0; self == 0 && lane < WARP; ++lane) {  // lane 0 runs first, and for the whole warp
         const auto value = [&](int i) { return __builtin_bit_cast(float, half_of(all[lane], i) << 16); };
-        for (int i = 0; i < 8; ++i) a[32 * (lane % 4) + lane / 4 + 16 * (i % 2) + 8 * (i / 2 % 2) + 128 * (i / 4)] = value(i);
+        for (int i = 0; i < 8; ++i)
+            a[32 * (lane % 4) + lane / 4 + 16 * (i % 2) + 8 * (i / 2 % 2) + 128 * (i / 4)] = value(i);
         for (int i = 0; i < 4; ++i) b[16 * (lane % 4) + lane / 4 + 8 * (i % 2) + 64 * (i / 2)] = value(8 + i);
     }
     for (int i = 0; i < 4; ++i) {
@@ -100,7 +102,9 @@ void emulator_mma(float* c, const unsigned* own_a, unsigned b0, unsigned b1) {
     }
 }
 
-PUBLIC void emulator_allocate(char* start, Size size, int owner) { allocations[start + size] = {start, start + size, owner}; }
+PUBLIC void emulator_allocate(char* start, Size size, int owner) {
+    allocations[start + size] = {start, start + size, owner};
+}
 
 PUBLIC void emulator_free(char* start, Size size) {
     if (const Region& region = allocations[start + size]; region.cells) munmap(region.cells, region.cell_bytes());
@@ -116,8 +120,8 @@ PUBLIC int emulator_owner(char* start, Size size) {
 }
 
 // Returns the fault, which is empty if there is none.
-PUBLIC const char* emulator_launch(const Module* module, void** values, unsigned across, unsigned down, unsigned threads,
-                                   Size shared_bytes, int on_device, Traffic* counts) {
+PUBLIC const char* emulator_launch(const Module* module, void** values, unsigned across, unsigned down,
+                                   unsigned threads, Size shared_bytes, int on_device, Traffic* counts) {
     static std::minstd_rand random;
     kernel = module->call, arguments = values, grid = {across, down}, n_threads = threads;
     device = on_device, traffic = counts, recent = nullptr, launch_began = phase, *fault = 0;

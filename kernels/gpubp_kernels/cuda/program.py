@@ -1,5 +1,6 @@
 """A fixed list of operations, which becomes a CUDA graph once it proves to be repeated."""
 
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -57,7 +58,12 @@ class Program:
 
     def run(self, stream: Stream) -> None:
         if self._graph is None and self._has_run and self._capture:
-            self._graph = self._captured()
+            try:
+                self._graph = self._captured()
+            except RuntimeError as error:  # as when another thread waits for the whole device. Nothing has run.
+                self._capture = False
+                message = f"gpubp could not capture a CUDA graph, so it launches kernels one by one: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
         if self._graph is None:
             self._launch(stream)
             self._has_run = True

@@ -18,7 +18,8 @@ struct Old {
     static DEVICE Old fetch(const State& state, Index at) {
         Old old = {};
         if (ENDING != STORE) {
-            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot) old.slots[slot] = load(state.slots + slot * state.size + at);
+            UNROLL for (int slot = 0; slot <= MOMENTS; ++slot)
+                old.slots[slot] = load(state.slots + slot * state.size + at);
         } else if (state.accumulate) {
             old.slots[0] = load(state.gradient + at);
         }

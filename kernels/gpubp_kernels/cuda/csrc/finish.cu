@@ -17,8 +17,10 @@ extern "C" __global__ void __launch_bounds__(256) finish(
     const auto column = [&](Index at) { return 4 * (unsigned(at / 4) % unsigned(matrix.ld / 4)); };
     Ending ending(batch, state, matrix);
     if (matrix.parts == 1) {
-        for (Index at = 4 * (Index(block) * 256 + threadIdx.x); at < size; at += 4 * 256 * blocks)
-            ending.apply(matrix.offset + at, column(at), Old::fetch(state, matrix.offset + at), load(matrix.right + at));
+        for (Index at = 4 * (Index(block) * 256 + threadIdx.x); at < size; at += 4 * 256 * blocks) {
+            const Old old = Old::fetch(state, matrix.offset + at);
+            ending.apply(matrix.offset + at, column(at), old, load(matrix.right + at));
+        }
     } else {
         for (Index first = 4 * 32 * Index(block); first < size; first += 4 * 32 * blocks) {
             const Index at = first + 4 * (threadIdx.x % 32);

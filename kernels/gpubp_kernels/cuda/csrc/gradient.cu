@@ -14,11 +14,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gradient(
     const Matrix& matrix = matrices.at[which];
     const Corner corner(block, matrix.ld);
     const auto wanted = [&](Piece p) { return p.within(matrix.rows - corner.row, matrix.ld - corner.column); };
-    const auto place = [&](Piece p) { return matrix.offset + Index(corner.row + p.row) * matrix.ld + corner.column + p.column; };
+    const auto place = [&](Piece p) {
+        return matrix.offset + Index(corner.row + p.row) * matrix.ld + corner.column + p.column;
+    };
     if (ENDING != STORE) {  // what the ending reads comes into the cache meanwhile: there are no registers to spare
         if (threadIdx.x == 0) prefetch(batch.step), prefetch(&batch.step->penalty), prefetch(batch.status);
         for (int p = 0; p < PIECES; ++p)
-            for (int slot = 0; slot <= MOMENTS && wanted(p); ++slot) prefetch(state.slots + slot * state.size + place(p));
+            for (int slot = 0; slot <= MOMENTS && wanted(p); ++slot)
+                prefetch(state.slots + slot * state.size + place(p));
     }
     const real* products = multiply(Panel<false>{matrix.left, matrix.stride, corner.row, matrix.rows},
                                     Panel<false>{matrix.right, matrix.ld, corner.column, matrix.ld}, batch.rows);

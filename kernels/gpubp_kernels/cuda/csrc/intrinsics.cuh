@@ -10,7 +10,9 @@ DEVICE char* dynamic_shared() {
     return memory;
 }
 
-DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global))); }
+DEVICE void prefetch(const void* global) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
 
 // Two floats rounded to nearest-even bf16, `low` in the low half.
 DEVICE unsigned round_pair(float low, float high) {

@@ -27,6 +27,12 @@ struct Band {
 template <int l>
 DEVICE int unit_of(int q) { return l == 0 ? lane_index() % 4 * 4 + q / 2 * 2 : quarter_column(q); }
 
+// Whether value i of a lane's block j lies past layer l's width. For a whole block, that is known when compiling.
+template <int l>
+DEVICE bool is_padding(int j, int i) {
+    return 16 * j + 16 > Shape<l>::N && 16 * j + quarter_column(i / 2) + i % 2 >= Shape<l>::N;
+}
+
 // This warp's share of the gradients of layers 1 to l.
 template <int l>
 struct Gradients : Gradients<l - 1> {
@@ -131,14 +137,16 @@ struct Warp {
         UNROLL for (int t = 0; t < TRIPS; ++t)
             UNROLL for (int q = 0; q < 4; ++q) {
                 const int block = min(t * WARPS + int(threadIdx.x / 32), COUNT - 1);
-                w[t][q] = load<2>(layer.w + (block / IN * 16 + quarter_row(q)) * 16 * IN + block % IN * 16 + unit_of<l - 1>(q));
+                const int unit = block / IN * 16 + quarter_row(q), input = block % IN * 16 + unit_of<l - 1>(q);
+                w[t][q] = load<2>(layer.w + unit * Shape<l - 1>::LD + input);
             }
         const float bias = layer.b[min(int(threadIdx.x), Shape<l>::LD - 1)];
         if constexpr (l < LAYERS) load_parameters<l + 1>();  // all layers' loads are in flight before the first store
         UNROLL for (int t = 0; t < TRIPS; ++t)
             UNROLL for (int q = 0; q < 4; ++q)
                 if (const int block = t * WARPS + threadIdx.x / 32; block < COUNT)
-                    shared[Shape<l>::W + block * BLOCK_WORDS + 32 * q + lane_index()] = round_pair(w[t][q].at[0], w[t][q].at[1]);
+                    shared[Shape<l>::W + block * BLOCK_WORDS + 32 * q + lane_index()] =
+                        round_pair(w[t][q].at[0], w[t][q].at[1]);
         if (threadIdx.x < Shape<l>::LD) reinterpret_cast<float*>(shared + Shape<l>::B)[threadIdx.x] = bias;
     }
 
@@ -192,16 +200,18 @@ struct Warp {
     DEVICE void forward(const Band<l - 1, Fragment>& a_in) {
         if constexpr (TRAIN) keep<l - 1>(Shape<l - 1>::A, a_in);
         if constexpr (!TRAIN && l == (LAYERS < 2 ? 1 : 2)) fetch_inputs();
+        const float* const biases = reinterpret_cast<const float*>(shared + Shape<l>::B);
         Band<l, Sums> z;
         UNROLL for (int j = 0; j < BLOCKS<l>; ++j)
             UNROLL for (int q = 0; q < 4; q += 2) {
-                const auto bias = load<2>(reinterpret_cast<const float*>(shared + Shape<l>::B) + 16 * j + quarter_column(q));
+                const auto bias = load<2>(biases + 16 * j + quarter_column(q));
                 UNROLL for (int s = 0; s < STACK; ++s)
                     UNROLL for (int i = 0; i < 4; ++i) z.at[s][j].at[2 * q + i] = bias.at[i % 2];
             }
         UNROLL for (int k = 0; k < BLOCKS<l - 1>; ++k)
             UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
-                const Fragment w = Fragment::right_transposed(shared + Shape<l>::W + (j * BLOCKS<l - 1> + k) * BLOCK_WORDS);
+                const int block = j * BLOCKS<l - 1> + k;
+                const Fragment w = Fragment::right_transposed(shared + Shape<l>::W + block * BLOCK_WORDS);
                 UNROLL for (int s = 0; s < STACK; ++s) z.at[s][j].add_product(a_in.at[s][k], w);
             }
         if constexpr (l == 1 && LAYERS > 1) request_targets();
@@ -221,7 +231,7 @@ struct Warp {
                 UNROLL for (int i = 0; i < 8; ++i) {
                     const int unit = 16 * j + quarter_column(i / 2) + i % 2;
                     values.at[i] = Unit::forward(z.at[s][j].at[i], masks[i / 2 % 2], unit, kept.at[i]);
-                    if (16 * j + 16 > Shape<l>::N && unit >= Shape<l>::N) values.at[i] = 0;
+                    if (is_padding<l>(j, i)) values.at[i] = 0;
                 }
                 a.at[s][j] = values.rounded();
                 if constexpr (TRAIN && !Unit::FROM_VALUE) kept.rounded().write(own<l>(Shape<l>::KEPT, s, j));
@@ -274,7 +284,7 @@ struct Warp {
                 UNROLL for (int i = 0; i < 8; ++i) {
                     const float value = i % 2 ? high_half(kept.pairs[i / 2]) : low_half(kept.pairs[i / 2]);
                     sums.at[i] *= Shape<l>::Unit::slope(value, layers.at[l - 1].boost);
-                    if (16 * j + 16 > Shape<l>::N && 16 * j + quarter_column(i / 2) + i % 2 >= Shape<l>::N) sums.at[i] = 0;
+                    if (is_padding<l>(j, i)) sums.at[i] = 0;
                 }
                 delta.at[s][j] = sums.rounded();
             }

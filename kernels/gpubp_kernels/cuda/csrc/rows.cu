@@ -137,8 +137,8 @@ struct Block {
             if constexpr (l > FIRST)
                 each_pack<LD>([&](int i, int r, int column) {
                     Pack<real> values = load(a + i), for_slope = {};
-                    if (live(r))
-                        activate_pack<typename Shape<l>::Unit>(batch, layers.at[l - 1], row(r), column, values, for_slope);
+                    using Unit = typename Shape<l>::Unit;
+                    if (live(r)) activate_pack<Unit>(batch, layers.at[l - 1], row(r), column, values, for_slope);
                     store(a + i, values), store(kept + i, for_slope);
                 });
             __syncthreads();  // a is whole

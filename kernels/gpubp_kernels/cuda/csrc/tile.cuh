@@ -28,14 +28,16 @@ struct Panel {
         const int column = (INNER_LAST ? k : first) + threadIdx.x % ACROSS * 4;
         const int rows_left = column < (INNER_LAST ? inner : extent) ? (INNER_LAST ? extent : inner) - row : 0;
         const real* from = data + row * ld + column;
-        UNROLL for (int p = 0; p < PACKS; ++p, from += DOWN * ld) held[p] = p * DOWN < rows_left ? load(from) : Pack<real>{};
+        UNROLL for (int p = 0; p < PACKS; ++p, from += DOWN * ld)
+            held[p] = p * DOWN < rows_left ? load(from) : Pack<real>{};
     }
 
     // Rows are dealt out and padded so that neighbouring threads read from different banks.
     DEVICE void stash(real* shared) const {
         UNROLL for (int p = 0; p < PACKS; ++p) {
             const int i = threadIdx.x + p * THREADS, row = i / ACROSS;
-            store(shared + (INNER_LAST ? (row % 4 * SIDE + row / 4) * (DEPTH + 4) : row * TILE) + i % ACROSS * 4, held[p]);
+            const int start = INNER_LAST ? (row % 4 * SIDE + row / 4) * (DEPTH + 4) : row * TILE;
+            store(shared + start + i % ACROSS * 4, held[p]);
         }
     }
 
@@ -86,7 +88,8 @@ DEVICE const real* multiply(Left left, Right right, int inner) {
             Right::read(shared + PANEL, threadIdx.x % SIDE, k, b);
             UNROLL for (int step = 0; step < 4; ++step)
                 UNROLL for (int i = 0; i < 4; ++i)
-                    UNROLL for (int j = 0; j < 4; ++j) sums[i].at[j] += Left::pick(a, i, step) * Right::pick(b, j, step);
+                    UNROLL for (int j = 0; j < 4; ++j)
+                        sums[i].at[j] += Left::pick(a, i, step) * Right::pick(b, j, step);
         }
         __syncthreads();  // the panels may be overwritten
     }
