@@ -19,9 +19,9 @@ from gpubp_kernels.cuda import choice, cublaslt, source
 from gpubp_kernels.cuda.choice import Limits, Work
 
 H100 = Limits(90, 132, 232_448, 80 << 30)
+LIBRARY_ROWS = 64
 TENSOR_PLANS = [("narrow", "bf16"), ("library", "bf16"), ("library", "tf32")]
 PLANS = [("general", "float32"), ("small", "float32"), ("library", "float32"), *TENSOR_PLANS]
-SMOOTH = ["identity", "sigmoid", "tanh", "elu", "gelu", "silu", "softplus"]
 
 
 def bf16(values):
@@ -54,6 +54,12 @@ def tolerance_of(net, rows):
     """With tensor cores, each layer rounds its activations, weights, slopes and deltas, by half a unit each."""
     unit = {"bf16": 2.0**-7, "tf32": 2.0**-10}.get(net.precision)
     return rounding(net, rows) if unit is None else unit * 2 * np.sqrt(len(net.layers))
+
+
+@pytest.fixture
+def eager_library(monkeypatch):
+    """The library plan is chosen from few rows, which the emulator gets through sooner."""
+    monkeypatch.setattr(choice, "_LIBRARY_ROWS", LIBRARY_ROWS)
 
 
 def needs_tensor_cores(net, precision):
@@ -90,16 +96,16 @@ def test_the_choice_on_an_h100(layers, rows, precision, plan):
         ([520, 33, 3], 16, "float32", {"forward": 1, "rows": 1, "gradient": 1}),
         ([20, 33, 3], 40, "float32", {"forward": 2, "head": 1, "delta": 1, "gradient": 1}),
         ([20, 33, 3], 1024, "bf16", {"narrow": 1, "finish": 1}),
-        ([20, 33, 3], 8192, "tf32", {"cublasLtMatmul": 5, "head": 1, "hadamard": 2, "finish": 2}),
+        ([20, 33, 3], LIBRARY_ROWS, "tf32", {"cublasLtMatmul": 5, "head": 1, "hadamard": 2, "finish": 2}),
     ],
     ids=["small", "small with a wide input", "general", "narrow", "library"],
 )
-def test_the_chosen_plan_runs_as_one_reused_graph(machine, layers, batch, precision, per_step):
+def test_the_chosen_plan_runs_as_one_reused_graph(machine, eager_library, layers, batch, precision, per_step):
     net = gpubp.Network(layers, precision=precision, device="cuda")
     x, y = make_data(net, 2 * batch)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gpubp.training._RUN_SECONDS", 1e9)
-        net.fit(x, y, 2, batch)
+        net.fit(x, y, 3, batch)  # a step at a time, then both launched, then both captured
         machine.launches.clear()
         made, launched = machine.graphs_made, machine.graphs_launched
         net.fit(x, y, 1, batch, gpubp.Adam(0.1))
@@ -296,11 +302,11 @@ def test_every_float16_value_is_widened_exactly(cuda):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
-def test_a_card_without_the_format_says_what_it_uses(precision):
+def test_a_card_without_the_format_says_what_it_uses(eager_library, precision):
     with emulated(capability=75, shared=65_536):
         net = gpubp.Network([20, 33, 3], precision=precision, device="cuda")
         assert "precision='float32'" in repr(net)
-        x, _ = make_data(net, 8192)
+        x, _ = make_data(net, LIBRARY_ROWS)
         assert_close(net.predict(x), Reference(net).predict(x), rounding(net, 1))
         assert net._engine.last_plan == "library"
 
@@ -328,18 +334,17 @@ def test_an_ill_conditioned_network_does_not_step_down(cuda):
     assert net._engine.last_plan == "narrow"
 
 
-def test_without_cublaslt_the_general_plan_runs(machine, monkeypatch):
+def test_without_cublaslt_the_general_plan_runs(machine, eager_library, monkeypatch):
     def load():
         raise OSError("libcublasLt.so.13 is nowhere")
 
     monkeypatch.setattr(cublaslt, "load", load)
-    monkeypatch.setattr(choice, "_LIBRARY_ROWS", 64)
-    assert_steps_down(gpubp.Network([20, 33, 3], "tanh", device="cuda"), 64, "library plan.*libcublasLt")
+    assert_steps_down(gpubp.Network([20, 33, 3], "tanh", device="cuda"), LIBRARY_ROWS, "library plan.*libcublasLt")
 
 
 @pytest.mark.parametrize(("plan", "layer"), [("delta", 0), ("gradient", 1)])
-@pytest.mark.parametrize("rows", [40, 8192])
-def test_one_product_can_be_repeated_for_timing(machine, plan, layer, rows):
+@pytest.mark.parametrize("rows", [40, LIBRARY_ROWS])
+def test_one_product_can_be_repeated_for_timing(machine, eager_library, plan, layer, rows):
     net, rule = gpubp.Network([20, 33, 3], device="cuda"), gpubp.SGD().rule
     before, (x, y) = net.weights, make_data(net, rows)
     steps = Steps(rule, rule.table(np.ones(1), np.array(0.1)), np.array([[1 / rows, 0]]), 0, rows, 0, None)
