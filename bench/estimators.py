@@ -51,7 +51,7 @@ def fashion(folder: Path) -> Task:
     names = ("train-images", "train-labels", "t10k-images", "t10k-labels")
     x, y, x_test, y_test = (read_idx(next(folder.glob(f"{name}*"))) for name in names)
     raw = Split(x.reshape(len(x), -1).astype(np.float32), y, x_test.reshape(len(x_test), -1).astype(np.float32), y_test)
-    return Task("Fashion-MNIST", "MLPClassifier", raw, Split(raw.x / 255, y, raw.x_test / 255, y_test), 10)
+    return Task("Fashion-MNIST", "MLPClassifier", raw, Split(raw.x / 255, y, raw.x_test / 255, y_test), 20)
 
 
 def housing(path: Path) -> Task:
@@ -146,8 +146,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--images", type=Path, default=workloads.FASHION_MNIST, help="the folder of Fashion-MNIST")
     add("--housing", type=Path, metavar="CSV", help="the California housing table, with ocean_proximity")
     add("--dtypes", nargs="+", choices=["float32", "float64"], default=["float32", "float64"])
-    add("--epochs", type=int, help="in each fit; by default 10 on Fashion-MNIST and 100 on housing")
-    add("--turns", type=int, default=3, help="timed fits of each estimator, after one that warms up")
+    add("--epochs", type=int, help="in each fit; by default 20 on Fashion-MNIST and 100 on housing")
+    add("--turns", type=int, default=2, help="timed fits of each estimator, after one that warms up")
     add("--workloads", nargs="+", choices=workloads.CPU, default=list(workloads.CPU)[:5], help="for dropout")
     add("--out", type=Path, default=RESULTS / "estimators.json")
     options = parser.parse_args(arguments)

@@ -28,8 +28,7 @@ def race_map(name: str, dtype: str, images: Path, folder: Path) -> Row:
     """The map is read as it lies if it is float32 or uint8, and a window at a time if it is int16."""
     problem = workloads.named_problem(workloads.CPU[name], images)
     workload, factor = problem.workload, 1 if dtype == "float32" else 255
-    x = np.tile((problem.x * factor).astype(dtype), (2, 1))
-    y = np.tile(problem.y, 2)
+    x, y = (problem.x * factor).astype(dtype), problem.y
     np.save(folder / "x.npy", x)
     np.save(folder / "y.npy", y)
 
@@ -41,7 +40,7 @@ def race_map(name: str, dtype: str, images: Path, folder: Path) -> Row:
         return lambda epochs: net.fit(x, y, 2 * epochs, workload.batch, workload.optimizer)
 
     mapped = (np.load(folder / f"{array}.npy", mmap_mode="r") for array in "xy")
-    fits = timing.race({"memory": training(x, y), "map": training(*mapped)}, Effort(7, patience=2))
+    fits = timing.race({"memory": training(x, y), "map": training(*mapped)}, Effort(17, patience=3))
     memory, map_ = (fits[key].per(2) for key in ("memory", "map"))
     added = map_.median / memory.median - 1
     return {

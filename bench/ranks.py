@@ -115,7 +115,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("mpiexec -n 2 python -m bench.ranks", description=__doc__)
     add = parser.add_argument
     add("--images", type=Path, default=workloads.FASHION_MNIST, help="the folder of Fashion-MNIST")
-    add("--steps", type=int, default=5, help="in each timed call")
+    add("--steps", type=int, default=10, help="in each timed call")
     add("--turns", type=int, default=3)
     add("--reuse", action="store_true", help="keep the starting weights between runs")
     add("--toy", action="store_true", help="tiny sizes, to try the benchmark itself")

@@ -134,6 +134,8 @@ class Ranks:
         finally:
             if defer:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._interrupted:  # during the last meeting
+            raise KeyboardInterrupt
 
     def _note_interrupt(self, *_: object) -> None:
         self._interrupted = True

@@ -49,13 +49,8 @@ class Run:
         writer: Writer | None,
         show_progress: bool,
     ) -> None:
-        self._net, self._rows, self._epochs, self._writer, self._show_progress = (
-            net,
-            rows,
-            epochs,
-            writer,
-            show_progress,
-        )
+        self._net, self._rows, self._epochs = net, rows, epochs
+        self._writer, self._show_progress = writer, show_progress
         self._first_step, self.history = net._engine.steps, History()
         if held_out is not None:
             self._scorer = Scorer(held_out)
