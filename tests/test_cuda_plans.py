@@ -105,6 +105,7 @@ def test_the_chosen_plan_runs_as_one_reused_graph(machine, eager_library, layers
     x, y = make_data(net, 2 * batch)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gpubp.training._RUN_SECONDS", 1e9)
+        patch.setattr("gpubp.diagnosis.is_due", lambda *steps: False)  # which would predict
         net.fit(x, y, 3, batch)  # a step at a time, then both launched, then both captured
         machine.launches.clear()
         made, launched = machine.graphs_made, machine.graphs_launched
