@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("float32", "float64", "tf32", "bf16")
 ENGINES = ("fused", "array")
+_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def resolve(device: str) -> str:
@@ -95,8 +96,9 @@ def _automatic() -> str:
     found = driver()
     if found is None or not (found.gpus or found.error):
         return "cpu"
-    problems = []
-    for index in range(max(found.gpus, 1)):
+    problems, count = [], max(found.gpus, 1)
+    first = next((int(rank) for name in _LOCAL_RANK if (rank := os.environ.get(name, "")).isdecimal()), 0)
+    for index in ((first + turn) % count for turn in range(count)):  # or every rank would keep a context on GPU 0
         if not isinstance(opened := _open(index), str):
             return f"cuda:{index}"
         problems.append(opened)

@@ -48,12 +48,12 @@ def failing_kernels(error):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (no_cupy, r"CuPy is not installed.*pip install 'gpubp\[cuda13\]'"),
-        (no_cupy_for_cuda_12, r"pip install 'gpubp\[cuda12\]'"),
+        (no_cupy, r"CuPy is not installed.*pip install 'cupy-cuda13x\[ctk\]'"),
+        (no_cupy_for_cuda_12, r"pip install 'cupy-cuda12x\[ctk\]'"),
         (driver(version=11080), "older than CUDA 12. Update"),
         (driver(status=803), "CUDA error 803.*nvidia-smi"),
         (driver(status=3), "fork.*spawn"),
-        (failing_kernels(RuntimeError("Failure finding libnvrtc.so.13")), r"libnvrtc.*pip install 'gpubp\[cuda13\]'"),
+        (failing_kernels(RuntimeError("Failure finding libnvrtc.so.13")), r"libnvrtc.*pip install 'cupy-cuda13x\[ctk\]'"),
         (failing_kernels(RuntimeError("cudaErrorMemoryAllocation: out of memory")), "full or taken"),
         (lambda patch: patch.setattr(gpu, "OLDEST", 100), "too old"),
     ],
@@ -105,6 +105,12 @@ def test_auto_takes_the_first_gpu_that_works():
         assert gpubp.Network(LAYERS).device == "cuda:1"
         with pytest.raises(gpubp.DeviceError, match="only cuda:0 to cuda:1"):
             devices.resolve("cuda:2")
+
+
+def test_auto_starts_from_the_local_ranks_gpu(monkeypatch):
+    monkeypatch.setenv("MPI_LOCALRANKID", "3")
+    with emulated({}, {}):
+        assert gpubp.Network([2, 2]).device == "cuda:1"
 
 
 def test_check_passes_every_family(cuda, capsys):

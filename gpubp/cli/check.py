@@ -8,7 +8,7 @@ from gpubp import checkup
 from gpubp.benchmark import machine
 from gpubp.cli import FAILURE, options
 
-_LIBRARY_REMEDY = "The library plan needs cuBLASLt, which comes with gpubp[cuda12] and gpubp[cuda13]."
+_LIBRARY_REMEDY = "The library plan needs cuBLASLt, which comes with cupy-cuda12x[ctk] and cupy-cuda13x[ctk]."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -24,9 +24,9 @@ class Driver(NamedTuple):
     error: int  # the CUresult of starting it, unless that only says that there is no GPU
 
     @property
-    def extra(self) -> str:
-        """The extra of gpubp that brings a CuPy for this driver."""
-        return "cuda13" if self.version >= 13000 else "cuda12"
+    def cupy(self) -> str:
+        """The CuPy for this driver, with its CUDA libraries: what gpubp's extras install."""
+        return f"cupy-cuda{13 if self.version >= 13000 else 12}x[ctk]"
 
 
 def load_driver() -> Any:
@@ -62,7 +62,7 @@ def open_gpu(driver: Driver | None, index: int) -> Gpu:
         raise DeviceError("the NVIDIA driver is older than CUDA 12. Update it to version 525 or later")
     from gpubp_kernels.cuda.gpu import Gpu
 
-    install = f"pip install 'gpubp[{driver.extra}]'"
+    install = f"pip install '{driver.cupy}'"
     try:
         return Gpu(index)
     except DeviceError:
@@ -75,5 +75,5 @@ def open_gpu(driver: Driver | None, index: int) -> Gpu:
             raise DeviceError(f"the GPU is full or taken ({cause}). nvidia-smi shows by whom") from error
         raise DeviceError(
             f"CuPy cannot compile and run a kernel ({cause}). Remove every cupy package, and run: {install} "
-            "(or gpubp[cuda12] for a card older than compute capability 7.5)"
+            "(or cupy-cuda12x[ctk] for a card older than compute capability 7.5)"
         ) from error
