@@ -1,6 +1,7 @@
 """Memory maps: their speed beside arrays in memory, and training on four times the memory that a process may have."""
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -78,6 +79,7 @@ def under_cap(dtype: str, cap: int, folder: Path) -> Row:
     size, began = (folder / "x.npy").stat().st_size, time.perf_counter()
     child = subprocess.run(
         [sys.executable, "-m", "bench.large_data", "--child", folder],
+        env=os.environ | {"OMP_NUM_THREADS": "2"},  # each thread's stack and BLAS buffer count towards the cap
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
         stdout=subprocess.PIPE,
         check=True,

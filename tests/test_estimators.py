@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from gpus import emulated
 from sklearn import datasets, neural_network
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -266,11 +267,13 @@ def test_a_parallel_grid_search_over_a_pipeline():
     assert_close(*scores, 1e-12)
 
 
-def test_one_fitted_on_a_gpu_unpickles_anywhere():
-    estimator = make("multiclass")[0].fit(X, LABELS)
-    expected = estimator.predict_proba(X)
-    estimator.device = estimator._device = estimator.network_._device = "cuda:99"
-    assert_close(pickle.loads(pickle.dumps(estimator)).predict_proba(X), expected, 1e-12)
+def test_one_fitted_on_a_gpu_agrees_with_the_cpu_and_unpickles_without_the_gpu():
+    on_cpu = MLPClassifier((6,), max_iter=3, batch_size=20, dropout=0.1, random_state=0, device="cpu")
+    with emulated():
+        on_gpu = clone(on_cpu).set_params(device="cuda").fit(X, LABELS, WEIGHT)
+        assert on_gpu.network_.device == "cuda:0"
+        pickled = pickle.dumps(on_gpu)
+    assert_close(pickle.loads(pickled).predict_proba(X), on_cpu.fit(X, LABELS, WEIGHT).predict_proba(X), 1e-12)
 
 
 @pytest.mark.parametrize("task", TASKS)
