@@ -25,7 +25,7 @@ Window = tuple[Data, HostArray | None, int | None]
 class Dataset:
     """Engines get weights whose mean over `census.rows` is 1, which no dtype overflows."""
 
-    __slots__ = ("_held", "_shares", "_y_scale", "_y_shift", "census", "cost", "engine", "source", "team")
+    __slots__ = ("_held", "_shares", "census", "cost", "engine", "source", "team", "y_scaling")
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Dataset:
     ) -> None:
         self.source, self.engine, self.team, self.cost = source, engine, team, source.blueprint.cost
         n_out = source.blueprint.layers[-1]
-        self._y_scale, self._y_shift = targets.scale_and_shift(self.cost, n_out, smoothing)
+        self.y_scaling = targets.scale_and_shift(self.cost, n_out, smoothing)
         self._held: Data | None = None
         if type(source) is Rows and source.weight is None and class_weight is None:
             self.census = Census(source.count, source.count, source.count)
@@ -74,9 +74,9 @@ class Dataset:
         if weight is not None or census.by_class is not None:
             weight = census.weigh(data.y, weight, self.cost) / census.weight * census.rows
             weight = weight.astype(self.engine.architecture.dtype, copy=False)
-        elif self._y_scale == 1:
+        elif self.y_scaling == (1, 0):
             return data
-        return Data(data.x, data.y, weight, self._y_scale, self._y_shift, data.scaling)
+        return Data(data.x, data.y, weight, *self.y_scaling, data.scaling)
 
     def windows(self, batch: int, epoch: int | None) -> Iterable[Window]:
         """The rows of weight above 0, shuffled for `epoch` unless that is None."""

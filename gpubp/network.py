@@ -28,6 +28,7 @@ from gpubp.results import Evaluation, Gradients
 from gpubp.run import Callback, Run
 from gpubp.scaling import standardizing
 from gpubp.schedules import Schedule
+from gpubp.single_step import SingleStep
 from gpubp.sources import Rows, piece_rows, source_of
 from gpubp.state import State
 from gpubp.stopping import EarlyStopping
@@ -40,7 +41,7 @@ _DEFAULT_OPTIMIZER = Adam()
 _DEFAULT_EPOCHS = 10
 _FEW_ROWS = 256  # `predict` takes so many at once without working out how many it could
 _FLOAT64 = np.dtype(np.float64)
-_ALONE = nullcontext()
+_PLAIN_CALL = np.ndarray, np.ndarray, float, False, False, 1  # the types of X, y and dropout; progress, resume, epochs
 
 
 class Network(Model):
@@ -58,6 +59,8 @@ class Network(Model):
 
     `attachments` is a dict of named `model_file.Contents` (JSON data and arrays) that is saved with the network.
     """
+
+    _single_step: SingleStep | None = None
 
     def __init__(
         self,
@@ -125,11 +128,23 @@ class Network(Model):
         per_batch         divides `l2` and `sample_weight` by each batch's own size or weight, as scikit-learn does
         comm              an mpi4py communicator whose ranks all make this call, and share each batch among them
         """
-        with self._lock, _ALONE if comm is None else self._among(comm) as team:
+        settings = None  # unless this is a plain call on arrays, which the next one may repeat
+        if (
+            (sample_weight is None and class_weight is None and validation is None and schedule is None)
+            and (early_stopping is None and callbacks is None and checkpoint is None and comm is None)
+            and (type(X), type(y), type(dropout), progress, resume, epochs) == _PLAIN_CALL
+        ):
+            objective = l2, label_smoothing, total_rows, mean_weight, per_batch
+            settings = objective, batch_size, optimizer, shuffle, dropout, clip_norm
+            with self._lock:
+                if (last := self._single_step) and last.settings == settings and (history := last.take(self, X, y)):
+                    return history
+
+        with self._lock, nullcontext() if comm is None else self._among(comm) as team:
             recipe = Recipe(batch_size, shuffle, l2, per_batch, dropout, clip_norm, len(self._blueprint.activations))
             if isinstance(optimizer, LBFGS):
                 refuse_step_settings(dropout=recipe.dropout, clip_norm=clip_norm, schedule=schedule)
-            elif Optimizer not in type(optimizer).__mro__:  # isinstance takes five times as long, on an abstract class
+            elif not isinstance(optimizer, Optimizer):
                 raise TypeError(f"optimizer must be one such as gpubp.Adam(lr=1e-3), not {optimizer!r}")
             blueprint, scaling, planned = self._blueprint, self._scaling, _DEFAULT_EPOCHS
             if earlier := checkpoints.to_resume(checkpoint, blueprint, team) if resume else None:
@@ -157,7 +172,11 @@ class Network(Model):
                 run.require_same(team, {"optimizer": repr(optimizer), **vars(recipe)})
             if earlier:
                 run.resume(earlier)
-            return run.minimise(optimizer, recipe) if isinstance(optimizer, LBFGS) else run.descend(optimizer, recipe)
+            if isinstance(optimizer, LBFGS):
+                return run.minimise(optimizer, recipe)
+            if settings and recipe.batch == len(X):
+                self._single_step = SingleStep(settings, X, y, optimizer, recipe, rows.y_scaling)
+            return run.descend(optimizer, recipe)
 
     def _held_out(self, validation: Sequence[Any], scaling: HostArray | None, team: Ranks | None) -> Dataset:
         if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):

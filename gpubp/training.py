@@ -76,7 +76,7 @@ def run_epoch(
             if span > batch:
                 span = min(span, batch * (team.agree(pace.steps(kind)) if team else pace.steps(kind)))
             factors = recipe.factors(start, span, shares, key, order)
-            table, rate = _coefficients(engine, progress, optimizer, recipe, len(factors))
+            table, rate = coefficients(engine, progress, optimizer, recipe, len(factors))
             if team and not team.all_have(np.float32(rate)):
                 raise ValueError("the schedule must give the same rates on every rank")
             steps = Steps(rule, table, factors, start, batch, key, order, recipe.dropout, recipe.clip, team, total)
@@ -85,10 +85,7 @@ def run_epoch(
             if batch < count:
                 pace.note(kind, len(factors), perf_counter() - began)
             if not math.isfinite(total):
-                raise DivergenceError(
-                    f"training diverged in epoch {progress.epochs + 1}: the cost or a gradient is no longer finite. "
-                    f"Lower the learning rate (now {rate:g}), or scale the inputs and targets to about 1"
-                )
+                raise divergence(progress, rate)
             start += span
             if advance:
                 advance(span / count)
@@ -96,7 +93,14 @@ def run_epoch(
     return float(total / count), rate
 
 
-def _coefficients(
+def divergence(progress: Progress, rate: float) -> DivergenceError:
+    return DivergenceError(
+        f"training diverged in epoch {progress.epochs + 1}: the cost or a gradient is no longer finite. "
+        f"Lower the learning rate (now {rate:g}), or scale the inputs and targets to about 1"
+    )
+
+
+def coefficients(
     engine: Engine, progress: Progress, optimizer: Optimizer, recipe: Recipe, count: int
 ) -> tuple[HostArray, float]:
     """The rule's coefficients for the next `count` steps, and the last one's rate. A new optimizer begins here."""

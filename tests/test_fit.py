@@ -9,6 +9,7 @@ import scipy.sparse
 from support import assert_close, assert_same_bits, make_data, with_random_biases
 
 import gpubp
+from gpubp.run import Run
 from gpubp.sources import Rows
 from gpubp_kernels.counters import row_order
 
@@ -298,3 +299,32 @@ def test_scaling_gives_sparse_input_the_dense_result(network):
     assert_close(net.predict(sparse), net.predict(x), 1e-5)
     np.testing.assert_array_equal(*(net.gradients(form, Y, per_row=True).inputs for form in (sparse, x)))
     np.testing.assert_array_equal(sparse.toarray(), x)
+
+
+@pytest.mark.parametrize("cost", ["log_likelihood", "hinge"])
+def test_a_stream_of_batches_takes_the_short_way_to_the_long_way_s_bits(network, cost, monkeypatch):
+    net, twin, long_ways = network([4, 8, 3], cost=cost), network([4, 8, 3], cost=cost), []
+    monkeypatch.setattr(gpubp.network, "Run", lambda owner, *rest: long_ways.append(owner) or Run(owner, *rest))
+    for step in range(7):
+        x, y = X[5 * step : 5 * step + 5 - (step == 6), ::-1], Y[5 * step : 5 * step + 5 - (step == 6)]
+        settings = {"optimizer": gpubp.Adam(0.1 if step < 4 else 0.2), "l2": 1.0, "dropout": 0.2, "total_rows": 60}
+        if step == 2:
+            net.scaling = twin.scaling = np.full((2, 4), 0.5)
+            net.reset_optimizer()
+            twin.reset_optimizer()
+        assert net.fit(x, y, 1, **settings) == twin.fit(x, y, 1, callbacks=[], **settings)
+    assert_same_bits(net, twin)
+    assert (long_ways.count(net), net.epochs) == (3, 7)  # the first call, another rate, and fewer rows
+
+
+def test_a_stream_s_faults_are_named_as_in_any_call():
+    net, settings = small([4, 3], cost="quadratic"), {"epochs": 1, "optimizer": gpubp.SGD(0.1)}
+    net.fit(X, Y, **settings)
+    with pytest.raises(ValueError, match="X has NaN in row 0"):
+        net.fit(X * np.nan, Y, **settings)
+    with pytest.raises(ValueError, match="y is 3 in row"):
+        net.fit(X, Y + 1, **settings)
+    net.scaling = np.full((2, 4), 1e100)
+    with pytest.raises(gpubp.DivergenceError, match="epoch 2"):
+        net.fit(X, Y, **settings)
+    assert net.steps == 1
