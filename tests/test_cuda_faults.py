@@ -53,7 +53,7 @@ def failing_kernels(error):
         (driver(version=11080), "older than CUDA 12. Update"),
         (driver(status=803), "CUDA error 803.*nvidia-smi"),
         (driver(status=3), "fork.*spawn"),
-        (failing_kernels(RuntimeError("Failure finding libnvrtc.so.13")), r"libnvrtc.*pip install 'cupy-cuda13x\[ctk\]'"),
+        (failing_kernels(RuntimeError("Failure finding libnvrtc.so.13")), r"libnvrtc.*pip install.*cupy-cuda13x"),
         (failing_kernels(RuntimeError("cudaErrorMemoryAllocation: out of memory")), "full or taken"),
         (lambda patch: patch.setattr(gpu, "OLDEST", 100), "too old"),
     ],

@@ -1,6 +1,8 @@
 """Derivatives of expressions."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 
 from gpubp_kernels.symbolic.expr import REDUCTIONS, Expr, apply, constant, evaluate, varies_along_row, walk
 
@@ -40,16 +42,24 @@ def _chain_rule(node: Expr, d: list[Expr]) -> Expr:
         case "multiply":
             return d[0] * y + x * d[1]
         case "divide":
-            return (d[0] - node * d[1]) / y
+            return _unless_flat((d[0] - node * d[1]) / y, *d)
         case "power":
-            return y * x ** (y - 1) * d[0] + node * apply("log", x) * d[1]
+            return _unless_flat(y * x ** (y - 1) * d[0] + node * apply("log", x) * d[1], *d)
         case "maximum":
             return apply("where", node > y, *d)
         case "minimum":
             return apply("where", node < y, *d)
         case "where":
             return apply("where", x, d[1], d[2])
-    return _SLOPES[node.op](x, node) * d[0]
+    return _unless_flat(_SLOPES[node.op](x, node) * d[0], d[0])
+
+
+def _unless_flat(derivative: Expr, *inner: Expr) -> Expr:
+    """0 on a branch where the arguments are constant, though the function's own slope there be infinite."""
+    moving = [d for d in inner if not d.is_constant(0)]
+    if not any(node.op == "where" for node in walk(moving)):
+        return derivative
+    return apply("where", reduce(operator.and_, (d == 0 for d in moving)), 0, derivative)
 
 
 def row_gradient(cost: Expr, z: Expr) -> Expr:

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -83,6 +83,14 @@ class Expr:
 
     def __float__(self) -> float:
         raise TypeError("a formula is called on symbols, not numbers: use the functions of gpubp.ops")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError("a formula treats all outputs alike, and cannot pick one: use gpubp.ops.sum or max on the row")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise AttributeError(f"a formula's arguments are symbols, with no .{name}: use the functions of gpubp.ops")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Expr:
         """Let NumPy's scalars stand on the left of an operator, and `np.exp` stand for `ops.exp`."""

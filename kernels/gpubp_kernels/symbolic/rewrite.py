@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from gpubp_kernels.symbolic.expr import Expr, apply, constant, evaluate, rebuild
 
@@ -12,7 +12,7 @@ _where, _softplus = partial(apply, "where"), partial(apply, "softplus")
 
 def stabilise(expression: Expr) -> Expr:
     """Compute the log of a probability from z, where it is finite and exact, and spell softmax out."""
-    return _rewrite(_rewrite(expression, _log_from_argument), _spell_softmax)
+    return reduce(_rewrite, (_recognise, _log_from_argument, _spell_softmax), expression)
 
 
 def lower(expression: Expr) -> Expr:
@@ -31,6 +31,21 @@ def _shifted(z: Expr) -> Expr:
 
 def _log_sum(z: Expr) -> Expr:
     return _log(apply("sum", _exp(_shifted(z))))
+
+
+def _recognise(node: Expr) -> Expr:
+    """The sigmoid and the softplus, written out as in a textbook."""
+    if node.op == "log1p" and node.args[0].op == "exp":
+        return _softplus(node.args[0].args[0])
+    if node.op not in ("log", "divide"):
+        return node
+    total = node.args[-1]
+    if not (total.op == "add" and total.args[0].op == "exp" and total.args[1].is_constant(1)):
+        return node
+    (x,) = total.args[0].args
+    if node.op == "log":
+        return _softplus(x)
+    return apply("sigmoid", x) if node.args[0] is total.args[0] else node.args[0] * apply("sigmoid", -x)
 
 
 def _log_from_argument(node: Expr) -> Expr:
