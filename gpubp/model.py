@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -23,6 +24,8 @@ from gpubp.training import Pace, adopt
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Engine
 
+_living: WeakSet[Model] = WeakSet()
+
 
 class Model:
     """All of a `Network` that does not involve data. One lock lets threads share it."""
@@ -36,6 +39,15 @@ class Model:
         self.attachments: dict[str, model_file.Contents] = state.attachments
         self._any_gpu = device in ("auto", "cuda")  # so a rank may take another
         self._start(state, devices.resolve(device), self._threads)
+        _living.add(self)
+
+    def _recover_from_fork(self) -> None:
+        """A thread that was using this network has not come along, and has left the lock and the engine mid-call."""
+        if self._mutex.acquire(blocking=False):
+            self._mutex.release()
+        elif not self._gpu:
+            self._lock = self._mutex = threading.RLock()
+            self._start(self._state(), self._device, self._engine_threads)
 
     @classmethod
     def _from_contents(
@@ -224,3 +236,12 @@ def _unpickle(kind: type[Model], contents: model_file.Contents, device: str, eng
     except DeviceError:  # pickled on a machine with another set of GPUs
         device = "auto"
     return kind._from_contents(contents, "the pickle", device, engine, threads)
+
+
+def _after_fork() -> None:
+    for model in list(_living):
+        model._recover_from_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -239,6 +239,11 @@ class Network(Model):
                 cost, flat = rows.gradient()
             except NonFiniteInputError:
                 source.refuse()
+            if math.isfinite(cost) and not np.isfinite(flat).all():
+                raise DivergenceError(
+                    f"the gradient is not finite in {self._dtype}: the inputs or the weights are too large, or a "
+                    "formula has no finite slope at some row"
+                )
             weights, biases = architecture.split(flat)
             if penalty:
                 for dw, w in zip(weights, self.weights, strict=True):
@@ -249,7 +254,7 @@ class Network(Model):
     def standardize(self, X: Any, sample_weight: Any = None) -> None:
         """Set `scaling` so that the columns of X reach the first layer at a size of about 1.
 
-        Columns that are mostly zero are not centred, so sparse input stays sparse.
+        Columns in which a quarter or more of the values are zero are not centred, so sparse input stays sparse.
         """
         x = inputs.matrix("X", X, self.layers[0], _FLOAT64, self._gpu)
         weight = None if sample_weight is None else weighting.sample_weights(sample_weight, x.shape[0])

@@ -9,6 +9,7 @@ from gpubp.inputs import spans
 from gpubp_kernels.backend import Array, HostArray, is_sparse, to_host
 
 _CHUNK_VALUES = 1 << 16  # stays in the cache between passes
+_DENSE = 0.75  # the share of non-zeros above which a column is centred
 _NOISE = 16 * np.finfo(np.float64).eps  # a spread this small beside the mean is rounding, as in 0.1 + 0.2 against 0.3
 _FLOAT32_REACH = 1000  # in deviations from 0: further out, float32 rounds by about 1e-4 of a deviation or more
 
@@ -17,9 +18,9 @@ _FLOAT32_REACH = 1000  # in deviations from 0: further out, float32 rounds by ab
 def standardizing(x: Array, weight: HostArray | None = None) -> HostArray:
     """The centre and factor (2, columns) for an array or a canonical CSR matrix. One rule serves both.
 
-    A column that is mostly non-zero gets mean 0 and variance 1. Any other keeps its zeros, which the kernels skip, and
+    A column with few zeros gets mean 0 and variance 1. Any other keeps its zeros, which the kernels skip, and
     its non-zero values get a mean square of 1: dividing by its deviation would make a rare value enormous. So centring
-    at most doubles a sparse matrix. A constant column has the factor 1.
+    adds at most a third to a sparse matrix. A constant column has the factor 1.
     """
     if is_sparse(x):
         weight = np.ones(x.shape[0]) if weight is None else weight.astype(np.float64)
@@ -27,13 +28,14 @@ def standardizing(x: Array, weight: HostArray | None = None) -> HostArray:
         share = np.bincount(x.indices, each * (values != 0), x.shape[1]) / weight.sum()
         mean_square = np.bincount(x.indices, each * values * values, x.shape[1]) / weight.sum()
         mean, variance = np.zeros((2, x.shape[1]))
-        if (dense := share > 0.5).any():
+        if (dense := share > _DENSE).any():
             mean[dense], variance[dense], _ = moments(x[:, dense], weight)
     else:
         mean, variance, share = moments(x, weight)
         mean_square = variance + mean * mean
-    size = np.where(share > 0.5, deviation(mean, variance), np.sqrt(mean_square / np.where(share > 0, share, 1)))
-    return np.stack([np.where(share > 0.5, mean, 0), np.where(np.isfinite(size), 1 / np.where(size, size, 1), np.nan)])
+    size = np.where(share > _DENSE, deviation(mean, variance), np.sqrt(mean_square / np.where(share > 0, share, 1)))
+    factor = np.where(np.isfinite(size), 1 / np.where(size, size, 1), np.nan)
+    return np.stack([np.where(share > _DENSE, mean, 0), factor])
 
 
 def moments(x: Array, weight: HostArray | None) -> tuple[HostArray, HostArray, HostArray]:

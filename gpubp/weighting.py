@@ -1,7 +1,7 @@
 """Row weights, from `sample_weight` and `class_weight`. They are float64 on the host until an engine needs them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +83,7 @@ def _class_table(value: Any, totals: HostArray, cost: Cost, n_out: int) -> HostA
         if value != "balanced":
             raise ValueError(f"class_weight must be 'balanced', a dict or one weight for each class, not {value!r}")
         return balanced(totals)
-    if isinstance(value, Mapping):
+    if hasattr(value, "items"):  # a dict, or a pandas Series, whose order says nothing
         table, minus_one_is_a_class = np.ones(count), n_out == 1 and cost.targets == "sign"
         for label, factor in value.items():
             index = 0 if minus_one_is_a_class and label == -1 else whole("a class in class_weight", label, 0)

@@ -232,6 +232,34 @@ def test_a_forked_child_carries_on_as_its_parent_does():
     child.join()
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_another_thread_uses_the_network_can_use_it():
+    net, context = trained(on_cpu, 0), multiprocessing.get_context("fork")
+    inside, forked, results = threading.Event(), threading.Event(), context.Queue()
+    expected = []
+
+    def pause(net, history):
+        expected.append(net.predict(X))
+        inside.set()
+        forked.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(net.fit, X, Y, 1, callbacks=pause)
+        inside.wait()
+        child = context.Process(target=lambda: results.put(net.predict(X)), daemon=True)
+        child.start()
+        forked.set()
+    np.testing.assert_array_equal(results.get(timeout=60), expected[0])
+    child.join()
+
+
+def test_a_gradient_that_overflows_is_not_returned():
+    net = on_cpu([1, 1, 1], cost="quadratic")
+    net.set_parameters([[[0]], [[1e30]]], [[1e-20], [0]])
+    with pytest.raises(gpubp.DivergenceError, match="gradient is not finite"):
+        net.gradients([[1.0]], [0.0])
+
+
 @pytest.mark.parametrize("engine", ["array", "fused"])
 def test_fits_and_predictions_in_threads_give_the_serial_result(engine):
     make = partial(on_cpu, engine=engine)

@@ -78,6 +78,13 @@ def test_class_weights_multiply_sample_weights(class_weight):
     assert_same_weights(net, twin)
 
 
+def test_a_series_of_class_weights_goes_by_its_index():
+    net, twin = small(), small()
+    net.fit(X, Y, 1, class_weight=pytest.importorskip("pandas").Series([3.0, 1.0, 2.0], index=[2, 0, 1]))
+    twin.fit(X, Y, 1, class_weight=[1, 2, 3])
+    assert_same_weights(net, twin)
+
+
 def test_class_weights_with_one_signed_output():
     net, twin, signs = small([4, 1], cost="hinge"), small([4, 1], cost="hinge"), np.where(Y > 0, 1, -1)
     net.fit(X, signs, 1, class_weight={-1: 5})

@@ -9,6 +9,7 @@ import ctypes
 import hashlib
 import importlib
 import inspect
+import os
 import pickle
 import sys
 import uuid
@@ -136,3 +137,8 @@ def _identify(setting: object) -> str:
     if is_dataclass(setting):
         return _identify(tuple(getattr(setting, field.name) for field in fields(setting) if field.name[0] != "_"))
     return f"({','.join(map(_identify, setting))})" if isinstance(setting, tuple) else repr(setting)
+
+
+if hasattr(os, "register_at_fork"):  # a child could never take the lock if another thread held it
+    _release = global_compiler_lock.release
+    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_release, after_in_child=_release)
