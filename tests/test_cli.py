@@ -267,3 +267,14 @@ def test_a_failure_is_one_line_and_leaves_nothing(gpubp_, line, status, message)
     (complaint,) = [line for line in outcome.err.splitlines() if "error:" in line]
     assert (outcome.status, message in complaint, "Traceback" in outcome.err) == (status, True, False)
     assert os.listdir() == ["houses.csv"]
+
+
+def test_a_last_row_that_looks_like_totals_is_predicted(gpubp_):
+    gpubp_(f"train {write(Path('t.csv'), {'brand': ['Shell', 'BP', 'Total'] * 20, 'x': range(60), 'y': range(60)})}")
+    path = write(Path("new.csv"), "brand,x\nShell,1\nBP,2\nTotal,3\n")
+    assert len(gpubp_(f"predict {MODEL} {path}").rows) == 1 + 3
+    assert len(gpubp.Predictor.load(MODEL, "cpu").predict(path)) == 3
+
+
+def test_divergence_names_the_flag(gpubp_):
+    assert gpubp_("train houses.csv --optimizer sgd --lr 1e9").err.endswith("no longer finite. Give a lower --lr\n")

@@ -67,6 +67,7 @@ FORMS = {
     "declared separator": "sep=;\n" + as_text(HOUSES, delimiter=";"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "totals": CLEAN + "Total,1,2,3,,,,,4\n",
+    "means": CLEAN + f",Average,{np.mean(HOUSES['rooms']):.1f},,,,,,{np.mean(HOUSES['price']):.0f}\n",
     "footer": CLEAN + "\nExported on Monday\n",
 }
 
@@ -275,3 +276,9 @@ def test_a_mutated_file_is_read_or_refused(name, tmp_path):
             refusals.append(str(error))
     assert 0 < len(refusals) < trials
     assert [message for message in refusals if str(tmp_path) not in message] == []
+
+
+@pytest.mark.parametrize(("last", "rows"), [("Total,$6.50", 3), ("Average,$2.17", 3), ("Total,$1", 4), ("Mean,$4", 4)])
+def test_a_last_row_is_totals_only_if_it_sums_up_the_others(tmp_path, last, rows):
+    path = write(tmp_path / "t.csv", f"brand,price\nShell,$1\nBP,$2\nEsso,$3.50\n{last}\n")
+    assert len(read(path, Hints())[0]) == rows

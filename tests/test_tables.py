@@ -303,3 +303,30 @@ def test_onnx_takes_raw_pixels(tmp_path):
     gpubp.Network([16, 1], cost="cross_entropy", device="cpu").save(tmp_path / "m")
     plain = gpubp.Predictor.load(tmp_path / "m", "cpu")
     assert run_onnx(plain, feeds)[1].tolist() == plain.predict(x).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:on the test rows")
+def test_resuming_never_scores_rows_that_may_have_been_trained_on():
+    frame = pd.DataFrame(houses(300))
+    model = train(frame[:200], epochs=1)
+    model = train(frame, resume=model, epochs=1)
+    assert model.report.score.rows == 40 + 20
+    model = train(frame[::-1], resume=model, epochs=1)
+    assert (model.report.score.rows, model.evaluate(frame[:200]).rows) == (60, 40)
+    with pytest.warns(UserWarning, match="any of 99 rows that it does not recognise"):
+        model = train(frame.drop(250), resume=model, epochs=1)
+    assert model.report.score.rows == 40
+    with pytest.warns(UserWarning, match="any of 299 rows that it does not recognise"):
+        model = train(frame[1:], resume=model, epochs=1)
+    assert model.report.score is None
+    for rows in (frame[1:], frame[:200], frame):
+        with pytest.raises(ValueError, match="trained on every one"):
+            model.evaluate(rows)
+
+
+@pytest.mark.filterwarnings("ignore:on the test rows")
+def test_an_integer_is_a_columns_label_before_it_is_a_position():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 4)), columns=[1, 2, -1, 3])
+    model = train(frame, 1, ignore=2, epochs=1)
+    assert (model.target.name, uses(model)) == ("1", {"2": "as asked", "-1": "number", "3": "number"})
+    assert train(frame, epochs=1).target.name == "3"

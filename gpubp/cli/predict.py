@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     predictor, keep = Predictor.load(args.model, args.device), files.columns(args.keep)
     if args.probabilities:
         predictor.require_probabilities()
-    loaded = predictor.read(args.data, Hints(**files.reading(args), verbatim=tuple(keep)))
+    loaded = predictor.read(args.data, Hints(**files.reading(args), verbatim=tuple(keep), every_row=True))
     kept: dict[str, Cells] = {}
     for wanted in keep:
         if not isinstance(loaded.data, Table):

@@ -86,10 +86,11 @@ def run(args: argparse.Namespace) -> None:
         if unfinished.exists():
             interrupt.add_note(f"the same command with --resume carries on from {unfinished}")
         raise
-    except DivergenceError:
+    except DivergenceError as error:
         if not args.resume:
             unfinished.unlink(missing_ok=True)
-        raise
+        cause = str(error).partition(". ")[0]  # without the advice to scale the data, which is done already
+        raise DivergenceError(f"{cause}. Give a lower --lr") from error
     if launch.is_follower():
         return
     predictor.save(out)

@@ -55,25 +55,41 @@ class Seen(NamedTuple):
 
     rows: int
     digest: str  # of the sorted row hashes
-    trained: HostArray  # a bit for each row, in that order
+    trained: HostArray  # a bit for each row, in that order; set unless the row is sure to have been held out
 
     @staticmethod
     def of(hashes: HostArray, trained: HostArray) -> Seen:
         order = np.argsort(hashes, kind="stable")
         return Seen(len(hashes), _digest(hashes[order]), np.packbits(trained[order]))
 
+    def leads(self, hashes: HostArray) -> bool:
+        """Whether the rows are this data set, in any order, and perhaps more after it."""
+        return self.rows <= len(hashes) and _digest(np.sort(hashes[: self.rows])) == self.digest
+
 
 def _digest(hashes: HostArray) -> str:
     return hashlib.sha256(hashes.astype("<u8", copy=False).data).hexdigest()
 
 
-def trained_rows(seen: Sequence[Seen], hashes: HostArray) -> HostArray | None:
-    """Which rows were trained on; None unless these are a known data set, in any order, or one with rows added."""
-    trained = None
-    for record in seen:
-        if record.rows <= len(hashes):
-            order = np.argsort(hashes[: record.rows], kind="stable")
-            if _digest(hashes[order]) == record.digest:
-                trained = np.zeros(len(hashes), bool) if trained is None else trained
-                trained[order] |= np.unpackbits(record.trained, count=record.rows).astype(bool)
-    return trained
+def trained_rows(seen: Sequence[Seen], hashes: HostArray) -> HostArray:
+    """Which rows were trained on, for as many of the first rows as are a known data set."""
+    for record in sorted(seen, key=lambda record: -record.rows):
+        if record.leads(hashes):
+            trained = np.empty(record.rows, bool)
+            trained[np.argsort(hashes[: record.rows], kind="stable")] = np.unpackbits(record.trained, count=record.rows)
+            return trained
+    return np.empty(0, bool)
+
+
+def updated(seen: Sequence[Seen], hashes: HostArray, trained: HostArray) -> tuple[Seen, ...]:
+    """The records, once these rows are `trained` on. A data set that does not lead them may share any row with them."""
+    if np.array_equal(trained_rows(seen, hashes), trained):
+        return tuple(seen)
+    earlier = [
+        Seen.of(hashes[: record.rows], trained[: record.rows])
+        if record.leads(hashes)
+        else record._replace(trained=np.full_like(record.trained, 0xFF))
+        for record in seen
+    ]
+    latest = Seen.of(hashes, trained)
+    return (*(record for record in earlier if record.digest != latest.digest), latest)

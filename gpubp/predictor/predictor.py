@@ -50,7 +50,7 @@ class Predictor:
 
     def predict(self, data: Any, **reading: Any) -> HostArray:
         """One label or value for each row, in order."""
-        answers = self._answers(self.outputs(self.read(data, Hints(**reading))))
+        answers = self._answers(self.outputs(self.read(data, Hints(**reading, every_row=True))))
         if isinstance(self.target, Classes):
             return self.target.label_array()[answers]
         return answers[:, 0] if self.target.width == 1 else answers
@@ -58,7 +58,8 @@ class Predictor:
     def predict_proba(self, data: Any, **reading: Any) -> HostArray:
         """(rows, classes), in the order of `classes`."""
         self.require_probabilities()
-        return np.concatenate(list(map(as_probabilities, self.outputs(self.read(data, Hints(**reading))))))
+        outputs = self.outputs(self.read(data, Hints(**reading, every_row=True)))
+        return np.concatenate(list(map(as_probabilities, outputs)))
 
     def evaluate(self, data: Any, *, all_rows: bool = False, **reading: Any) -> Score:
         """The score on `data`. Of the training data only the held-out rows count, unless `all_rows`."""
@@ -127,12 +128,13 @@ class Predictor:
         return self.encoder.encode(table, loaded.dates), table.columns.get(self.target.name)
 
     def unseen(self, examples: Examples) -> Examples:
-        trained = holdout.trained_rows(self.seen, holdout.row_hashes(examples)) if self.seen else None
-        if trained is None:
-            return examples
+        trained = np.zeros(len(examples.y), bool)
+        if self.seen:
+            known = holdout.trained_rows(self.seen, holdout.row_hashes(examples))
+            trained[: len(known)] = known
         if trained.all():
             raise ValueError(
-                "the model was trained on every one of these rows, so a score on them would flatter it: "
+                "the model may have been trained on every one of these rows, so a score on them would flatter it: "
                 "give other rows, or evaluate with --all-rows"
             )
         return examples.take(np.flatnonzero(~trained))

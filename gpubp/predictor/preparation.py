@@ -97,7 +97,7 @@ def _target_column(width: int, wanted: str | int | None) -> int:
 
 def _target_cells(data: Dataset, wanted: str | int | None) -> tuple[str, Cells | HostArray]:
     if isinstance(data, Table):
-        name = data.column_name(-1 if wanted is None else wanted)
+        name = list(data.columns)[-1] if wanted is None else data.column_name(wanted)
         return name, data.columns[name]
     if data.y is None:
         raise ValueError(f"the data has inputs, but no targets{'' if wanted is None else f' named {quoted(wanted)}'}")
@@ -124,15 +124,24 @@ def _classes(name: str, cells: Cells | HostArray, from_file: bool, reason: str) 
 def again(loaded: Loaded, earlier: Predictor, share: float | None) -> Prepared:
     """With an earlier model's columns and labels. Rows that it held out stay held out."""
     examples = earlier.examples(loaded)
-    if isinstance(earlier.target, Classes) and (new := int((examples.y < 0).sum())):
-        raise ValueError(f"{new:,} rows have a label that the model has no output for; train a new model")
+    if isinstance(earlier.target, Classes) and (strange := int((examples.y < 0).sum())):
+        raise ValueError(f"{strange:,} rows have a label that the model has no output for; train a new model")
     rows = np.arange(len(examples.y), dtype=np.int32)
-    trained = holdout.trained_rows(earlier.seen, holdout.row_hashes(examples))
-    if trained is None or share == 0:
-        training = _split(earlier.target, examples.y, rows, share, earlier.network.seed)
+    hashes, seed = holdout.row_hashes(examples), earlier.network.seed
+    known = holdout.trained_rows(earlier.seen, hashes)
+    added = rows[len(known) :]
+    # Further rows are new only if all that the model learned from comes before them.
+    new = all(record.leads(hashes) for record in earlier.seen) if earlier.seen else not earlier.network.epochs
+    if share == 0 or (new and not len(known)):
+        training = _split(earlier.target, examples.y, rows, share, seed)
     else:
-        known = max(record.rows for record in earlier.seen if record.rows <= len(rows))
-        if len(added := rows[known:]):
-            trained[holdout.split(added, None, _test_share(len(added), share), earlier.network.seed)[0]] = True
-        training = rows[trained]
+        if len(added) and new:
+            added = holdout.split(added, None, _test_share(len(added), share), seed)[0]
+        elif len(added):
+            warnings.warn(
+                f"the model may have been trained on any of {counted(len(added), 'row')} that it does not recognise, "
+                "so none of them is held out; --test gives rows to score on",
+                stacklevel=3,
+            )
+        training = np.concatenate([rows[: len(known)][known], added])
     return Prepared(earlier.encoder, earlier.target, "as before", [], False, examples, training)

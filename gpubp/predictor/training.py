@@ -21,7 +21,6 @@ from gpubp.predictor import fitting, matrix, preparation
 from gpubp.predictor import holdout as holding
 from gpubp.predictor import recipe as recipes
 from gpubp.predictor.examples import Examples
-from gpubp.predictor.holdout import Seen
 from gpubp.predictor.predictor import Loaded, Predictor
 from gpubp.predictor.preparation import Prepared
 from gpubp.predictor.report import Report, column_lines
@@ -163,8 +162,7 @@ def _note_rows(predictor: Predictor, prepared: Prepared) -> Examples | None:
     """Record which rows are trained on, and return the others."""
     trained = np.zeros(len(prepared.examples.y), bool)
     trained[prepared.training] = True
-    record = Seen.of(holding.row_hashes(prepared.examples), trained)
-    predictor.seen = (*(earlier for earlier in predictor.seen if earlier.digest != record.digest), record)
+    predictor.seen = holding.updated(predictor.seen, holding.row_hashes(prepared.examples), trained)
     return None if trained.all() else prepared.examples.take(np.flatnonzero(~trained))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpubp.readers import layout, query
 from gpubp.readers.hints import Hints
-from gpubp.tables.numbers import ambiguity, shown_mark, spelled
+from gpubp.tables.numbers import ambiguity, read_numbers, shown_mark, spelled
 from gpubp.tables.table import Cells, Table, counted, quoted, unique_names
 from gpubp_kernels.backend import HostArray
 
@@ -41,7 +41,7 @@ def _read(text: str, hints: Hints) -> Table:
     with tempfile.TemporaryDirectory(prefix="gpubp-") as folder:
         scan = _scan_cells if found.width > _WIDE else _scan_rows
         columns = scan(text, start, found, marks, query.positions(names, hints.verbatim), Path(folder, "table.csv"))
-    columns = _without_filler(columns, found.notes)
+    columns = _without_filler(columns, found.notes, hints.every_row)
     while len(columns) > max(1, hints.width) and not header[len(columns) - 1].strip() and _blank(columns[-1]).all():
         columns.pop()
     if found.header is None and hints.header is None and not hints.width:
@@ -132,7 +132,18 @@ def _blank(cells: Cells) -> HostArray:
     return cells.spread([not word.strip() for word in cells.words], np.isnan(cells.numbers)).astype(bool)
 
 
-def _without_filler(columns: list[Cells], notes: list[str]) -> list[Cells]:
+def _sums_up(columns: list[Cells], rows: HostArray) -> bool:
+    """Whether most numbers in the last of `rows` are the sum or the mean of those above, give or take rounding."""
+    matches = []
+    for cells in columns:
+        values = read_numbers("", cells, decimal=".").values[rows]
+        above = values[:-1][~np.isnan(values[:-1])]
+        if not np.isnan(values[-1]) and (above != values[-1]).any():
+            matches.append(np.isclose(values[-1], [above.sum(), above.mean()], rtol=0.02, atol=0).any())
+    return bool(2 * sum(matches) > len(matches))
+
+
+def _without_filler(columns: list[Cells], notes: list[str], keep_totals: bool) -> list[Cells]:
     """Drop rows of bare separators, and a last row of totals. In a single column, a blank row is an empty cell."""
     empty = np.full(len(columns[0]), len(columns) > 1)
     for cells in sorted(columns, key=lambda cells: len(cells.words)):
@@ -141,11 +152,14 @@ def _without_filler(columns: list[Cells], notes: list[str]) -> list[Cells]:
     keep = np.flatnonzero(~empty)
     if len(keep) and (within := np.flatnonzero(empty[: keep[-1]])).size:
         notes.append(f"skipped {counted(len(within), 'row')} in which every cell is empty, from row {within[0] + 1:,}")
-    for cells in columns[:2] if len(keep) > 2 else ():
+    for cells in columns[:2] if len(keep) > 2 and not keep_totals else ():
         code = cells.codes[keep[-1]]
         if code >= 0 and _TOTAL.fullmatch(cells.words[code]) and cells.counts()[code] == 1:
-            notes.append(f"skipped the last row, which reads as totals: {quoted(cells.words[code])}")
-            keep = keep[:-1]
+            if np.isfinite(cells.numbers[keep[:-1]]).all() or _sums_up(columns, keep):
+                notes.append(f"skipped the last row, which reads as totals: {quoted(cells.words[code])}")
+                keep = keep[:-1]
+            else:
+                notes.append(f"kept the last row: it has {quoted(cells.words[code])}, but does not sum up the others")
     if len(keep) == len(empty):
         return columns
     return [

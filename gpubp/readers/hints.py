@@ -19,6 +19,7 @@ class Hints:
     names: tuple[str, ...] = ()  # columns that a header should hold
     verbatim: tuple[str | int, ...] = ()  # columns whose cells are needed as they are written
     width: int = 0  # an unnamed, empty last column is a trailing separator only beyond this many
+    every_row: bool = False  # even a last one of totals
     array: str | None = None  # the targets of NumPy's files: the name of an array, or an .npy file
 
     def __post_init__(self) -> None:

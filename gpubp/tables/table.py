@@ -171,9 +171,9 @@ class Table:
 
 def find_column(names: Sequence[str], wanted: str | int) -> int | None:
     """By exact name, else by the name's key, else by position, where -1 is the last."""
+    if str(wanted) in names:
+        return names.index(str(wanted))
     if isinstance(wanted, str):
-        if wanted in names:
-            return names.index(wanted)
         if re.fullmatch(r"-?[0-9]{1,9}", wanted):
             return find_column(names, int(wanted))
         key = name_key(wanted)
