@@ -3,10 +3,11 @@
 import json
 from datetime import datetime
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
-from made_up import houses, images
+from made_up import houses, images, write
 from scipy import sparse
 from sklearn import datasets
 
@@ -68,6 +69,8 @@ def test_numbers_as_people_write_them(words, values):
         ("15/03/2024 12:05 AM", "2024-03-15T00:05"),
         ("March 15, 2024, 1:05 pm", "2024-03-15T13:05"),
         ("05.03.24", "2024-03-05"),
+        ("Friday, March 15, 2024", "2024-03-15"),
+        ("Fri, 15 Mar 2024 10:20:30 +0100", "2024-03-15T09:20:30"),
         ("18:30", "1970-01-01T18:30"),
     ],
 )
@@ -330,3 +333,78 @@ def test_an_integer_is_a_columns_label_before_it_is_a_position():
     model = train(frame, 1, ignore=2, epochs=1)
     assert (model.target.name, uses(model)) == ("1", {"2": "as asked", "-1": "number", "3": "number"})
     assert train(frame, epochs=1).target.name == "3"
+
+
+@pytest.mark.parametrize("years", [range(1967, 1971), range(1925, 2006), range(1995, 2041), (1970, 2024)])
+def test_two_digit_years_stay_together(years):
+    short, full = (cells([f"15/03/{str(year)[cut:]}" for year in years]) for cut in (2, 0))
+    np.testing.assert_array_equal(read_dates("x", short).values, read_dates("x", full).values)
+
+
+def test_two_digit_years_keep_their_century_at_prediction():
+    model = train({"born": [f"15/03/{year}" for year in range(25, 95)], "y": np.arange(70) / 2})
+    assert model.predict({"born": ["15/03/26"]}) == model.predict({"born": ["1926-03-15"]})
+
+
+@pytest.mark.parametrize(
+    ("spell", "cause"),
+    [
+        (lambda n: f"{n} g" if n % 2 else f"{n / 1000} kg", "mixed units"),
+        (lambda n: f"{n}K" if n % 4 else f"{n / 100}M", "mixed units"),
+        (lambda n: f"{30 + n // 60}:{n % 60:02}", "durations"),
+    ],
+)
+def test_quantities_that_cannot_be_read_are_named_as_such(spell, cause):
+    with pytest.warns(UserWarning, match=f"'x' is not read as numbers, since it has {cause}"):
+        model = train({"x": list(map(spell, range(240)))} | HOUSES)
+    assert uses(model)["x"].startswith(cause)
+
+
+def saved(columns, form, folder):
+    if form == "csv":
+        return write(folder / "t.csv", columns)
+    if form == "parquet":
+        duckdb.from_df(pd.DataFrame(columns).convert_dtypes()).write_parquet(str(folder / "t.parquet"))
+        return folder / "t.parquet"
+    return pd.DataFrame(columns) if form == "frame" else columns
+
+
+@pytest.mark.parametrize("form", ["lists", "frame", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("codes", "asked"),
+    [
+        (("250.1", "250.10", "250.2"), ["store_id"]),
+        (("01", "1", "X"), []),
+        (("1E2", "10E1", "5X"), []),
+        ((2**60 + 1, 2**60 + 2, 2**60 + 3), []),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:column 'store_id' is mostly numbers")
+def test_codes_that_differ_stay_apart(codes, asked, form, tmp_path):
+    data = saved({"store_id": list(codes) * 30, "y": list(codes) * 30}, form, tmp_path)
+    model = train(data, task="classification", categories=asked)
+    assert list(map(str, model.predict(data))) == list(map(str, codes)) * 30
+    assert model.evaluate(data).rows == model.report.score.rows
+
+
+@pytest.mark.filterwarnings("ignore:left out 1 row")
+def test_long_integers_stay_exact_beside_a_gap_and_in_an_array():
+    labels, x = [2**60 + 1, 2**60 + 2], np.arange(9.0) % 2
+    assert train(pd.DataFrame({"x": x, "y": pd.array([*labels * 4, None])})).classes.tolist() == labels
+    assert train((x[:8, None], np.array(labels * 4))).classes.tolist() == labels
+
+
+def test_a_category_that_is_spelled_anew_goes_by_its_value():
+    model = train({"code": ["01234", "2.50", "X"] * 20, "y": ["a", "b", "c"] * 20})
+    assert model.predict({"code": [1234, 2.5]}).tolist() == ["a", "b"]
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_na_can_be_a_class(tmp_path):
+    columns = {"x": [0, 1, 2, 3] * 20, "y": ["AS", "EU", "NA", None] * 20}
+    frame, path = pd.DataFrame(columns), write(tmp_path / "t.csv", columns)
+    for model in (train(frame), train(path, categories="y"), train((frame[["x"]].to_numpy(), frame["y"]))):
+        assert model.classes.tolist() == ["AS", "EU", "NA"]
+        assert (model.evaluate(path, all_rows=True).rows, model.report.score.accuracy) == (60, 1)
+    with pytest.warns(UserWarning, match="'NA' means an empty cell; if it is a class, give --categories 'y'"):
+        assert train(path).classes.tolist() == ["AS", "EU"]

@@ -89,9 +89,12 @@ class Predictor:
         """`given`, and what the training table says of this one."""
         if isinstance(self.encoder, MatrixEncoder):
             return replace(given, array=given.array or (None if self.target.name == "y" else self.target.name))
-        names, labels = self.encoder.names, [self.target.name] * isinstance(self.target, Classes)
+        names, codes = self.encoder.names, [self.target.name] * isinstance(self.target, Classes)
+        codes += [feature.name for feature in self.encoder.features if feature.kind == "category"]
         width = 0 if self.encoder.has_header else len(names)
-        return replace(given, names=names, width=width, verbatim=(*given.verbatim, *labels))
+        # Without a header, the columns after the target move up by one if it is absent.
+        moved = [names.index(name) - 1 for name in codes if width and name in names]
+        return replace(given, names=names, width=width, verbatim=(*given.verbatim, *codes, *moved))
 
     def read(self, data: Any, hints: Hints) -> Loaded:
         return Loaded(readers.read(data, self.hints(hints), test_only=True)[-1], hints.dates)

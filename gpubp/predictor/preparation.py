@@ -17,7 +17,7 @@ from gpubp.predictor.target import Classes, Target, Values, infer_task
 from gpubp.readers import Arrays, Dataset
 from gpubp.tables.encoder import TableEncoder
 from gpubp.tables.inference import Column
-from gpubp.tables.table import Cells, Table, counted, find_column, quoted
+from gpubp.tables.table import Cells, Table, counted, find_column, is_missing, listed, quoted
 from gpubp_kernels.backend import HostArray
 
 
@@ -64,16 +64,21 @@ def afresh(
         column, wanted = _target_column(data.x.shape[1], wanted), None
         data = data.split(column)
     name, cells = _target_cells(data, wanted)
-    reason = "as asked"
-    if task is None:
+    forced = {}
+    if isinstance(data, Table):
+        forced = {data.column_name(column): use for use, columns in uses.items() for column in columns}
+    reason, as_categories = "as asked", forced.get(name) == "category"
+    if task is None and as_categories:
+        task = "classification"
+    elif task is None:
         task, reason = infer_task(name, cells, not isinstance(data, Table) and data.labelled)
-    target = _classes(name, cells, from_file, reason) if task == "classification" else Values.of(name, cells)
+    literal = as_categories or not from_file or not isinstance(data, Table)
+    target = _classes(name, cells, from_file, literal, reason) if task == "classification" else Values.of(name, cells)
     y, present = target.read(cells)
     rows = rows_with_target(name, present)
     training = _split(target, y, rows, share, seed)
     encoder: Encoder
     if isinstance(data, Table):
-        forced = {data.column_name(column): use for use, columns in uses.items() for column in columns}
         (encoder, columns, x), image = TableEncoder.fitted(data, name, training, forced, loaded.dates), False
     elif any(uses.values()):
         raise ValueError("only a table's columns can be left out, or read as categories or numbers")
@@ -106,10 +111,16 @@ def _target_cells(data: Dataset, wanted: str | int | None) -> tuple[str, Cells |
     return Path(wanted).name.removesuffix(".npy") if isinstance(wanted, str) and data.named else "y", data.y
 
 
-def _classes(name: str, cells: Cells | HostArray, from_file: bool, reason: str) -> Classes:
+def _classes(name: str, cells: Cells | HostArray, from_file: bool, literal: bool, reason: str) -> Classes:
     if not isinstance(cells, Cells):
         raise ValueError(f"classes need one label a row, but the targets have shape {cells.shape}")
-    target = Classes.of(name, cells, from_file)
+    target = Classes.of(name, cells, from_file, literal)
+    if not literal and (marks := [word for word in cells.words if word.strip() and is_missing(word)]):
+        warnings.warn(
+            f"in the target {quoted(name)}, {listed(marks, 3)} means an empty cell; if it is a class, give "
+            f"--categories {quoted(name)}",
+            stacklevel=4,
+        )
     if target.width < 2:
         only = f"only the class {quoted(target.labels[0])}" if target.labels else "no values"
         raise ValueError(f"the target {quoted(name)} has {only}; name another with --target")

@@ -36,9 +36,9 @@ class Classes:
     task = "classification"
 
     @staticmethod
-    def of(name: str, cells: Cells, as_text: bool) -> Classes:
-        """`as_text` says that the cells come from a file, where 3 cannot be told from "3"."""
-        levels = [level for level in categories.tally(cells) if level != categories.MISSING]
+    def of(name: str, cells: Cells, as_text: bool, literal: bool) -> Classes:
+        """`as_text` cells come from a file, where 3 cannot be told from "3"; `literal`, that `NA` is a class."""
+        levels = [level for level in categories.tally(cells, literal) if level != categories.MISSING]
         if len(levels) > MAX_CLASSES:
             raise ValueError(f"the target {quoted(name)} has {len(levels):,} classes; the limit is {MAX_CLASSES:,}")
         if all(numbers := [spelled(level) for level in levels]):
@@ -51,7 +51,7 @@ class Classes:
                 if place != categories.UNKNOWN:
                     labels[place] = _label(cells.originals[row], levels[place])
         if (as_text or cells.originals is None) and all(
-            re.fullmatch("0|-?[1-9][0-9]{0,14}", str(label)) for label in labels
+            re.fullmatch("0|-?[1-9][0-9]{0,17}", str(label)) for label in labels
         ):
             labels = list(map(int, labels))
         return Classes(name, tuple(labels))

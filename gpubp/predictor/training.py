@@ -79,14 +79,14 @@ def train(
         share = None if holdout is None else non_negative("holdout", holdout, below=1)
         devices.resolve(device)  # fails before a long read
 
-        loaded, own_test = _read(data, target, reading, resume)
+        given = {"left out": ignore, "category": categories, "number": numbers}
+        uses = {use: [columns] if isinstance(columns, str | int) else columns for use, columns in given.items()}
+        loaded, own_test = _read(data, target, replace(reading, verbatim=tuple(uses["category"])), resume)
         share = 0.0 if test is not None or own_test else share
         if resume:
             prepared = preparation.again(loaded, resume, share)
             predictor = _resumed(resume, asked, target, task, len(prepared.training))
         else:
-            given = {"left out": ignore, "category": categories, "number": numbers}
-            uses = {use: [columns] if isinstance(columns, str | int) else columns for use, columns in given.items()}
             prepared = preparation.afresh(loaded, target, task, uses, share, seed, isinstance(data, str | os.PathLike))
             predictor = _new(prepared, asked, seed, device, threads)
         del loaded
@@ -120,7 +120,8 @@ def train(
 def _read(data: Any, target: str | int | None, hints: Hints, resume: Predictor | None) -> tuple[Loaded, Loaded | None]:
     """The rows to train on, and any that the data itself sets apart for testing."""
     name = target if isinstance(target, str) else None
-    hints = replace(hints, names=(name,) if name else (), verbatim=(-1 if target is None else target,), array=name)
+    verbatim = (*hints.verbatim, -1 if target is None else target)
+    hints = replace(hints, names=(name,) if name else (), verbatim=verbatim, array=name)
     first, *own_test = readers.read(data, resume.hints(hints) if resume else hints)
     return Loaded(first, hints.dates), Loaded(own_test[0], hints.dates) if own_test else None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpubp.readers.frames import column_cells
 from gpubp.tables.table import Cells
 from gpubp_kernels.backend import HostArray
 
@@ -41,8 +42,7 @@ def from_arrays(x: Any, y: HostArray | None, source: object) -> Arrays:
         raise ValueError(f"{source}: there are {x.shape[0]:,} rows of inputs, but targets of shape {y.shape}")
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if y.ndim == 1 and y.dtype.kind in "USO":
-        words = y.astype(str).tolist()
-        return Arrays(x, Cells.of_words(np.full(len(y), np.nan), np.arange(len(y)), words))
+        return Arrays(x, column_cells("y", y.astype(str) if y.dtype.kind == "S" else y))
     if y.dtype.kind not in "fiub":
         raise ValueError(f"{source}: the targets must be numbers or text, not {y.dtype}")
     if y.ndim == 2 and ((y == 0) | (y == 1)).all() and (y.sum(axis=1) == 1).all():

@@ -14,11 +14,12 @@ import numpy as np
 from gpubp.readers import layout, query
 from gpubp.readers.hints import Hints
 from gpubp.tables.numbers import ambiguity, read_numbers, shown_mark, spelled
-from gpubp.tables.table import Cells, Table, counted, quoted, unique_names
+from gpubp.tables.table import Cells, Table, counted, is_no_value, quoted, unique_names
 from gpubp_kernels.backend import HostArray
 
 _WIDE = 1000  # columns
 _BLOCK = 1 << 20  # characters
+_QUANTITY = re.compile(r"[-+]?(0|[1-9][0-9]{0,14})?([.,][0-9]*)?([eE][-+][0-9]+)?")
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|summe|gesamt|totale|average|mean)\s*:?\s*", re.IGNORECASE)
 
 
@@ -38,9 +39,10 @@ def _read(text: str, hints: Hints) -> Table:
     names, marks, start = unique_names(header), _decimal_marks(found, hints), 0
     for _ in range(found.skip):
         start = text.find("\n", start) + 1 or len(text)
+    verbatim = query.positions(names, hints.verbatim) | _code_columns(found)
     with tempfile.TemporaryDirectory(prefix="gpubp-") as folder:
         scan = _scan_cells if found.width > _WIDE else _scan_rows
-        columns = scan(text, start, found, marks, query.positions(names, hints.verbatim), Path(folder, "table.csv"))
+        columns = scan(text, start, found, marks, verbatim, Path(folder, "table.csv"))
     columns = _without_filler(columns, found.notes, hints.every_row)
     while len(columns) > max(1, hints.width) and not header[len(columns) - 1].strip() and _blank(columns[-1]).all():
         columns.pop()
@@ -49,11 +51,25 @@ def _read(text: str, hints: Hints) -> Table:
     return Table(dict(zip(names, columns, strict=False)), found.header is not None, found.notes)
 
 
+def _sample(found: layout.Layout) -> list[list[str]]:
+    return found.sample[: max(20, 20_000 // found.width)]
+
+
+def _code_columns(found: layout.Layout) -> set[int]:
+    """Those in which a number's spelling may matter: they have text, leading zeros, or more digits than float64."""
+    return {
+        j
+        for cells in _sample(found)
+        for j, cell in enumerate(cells)
+        if not _QUANTITY.fullmatch(cell.strip()) and not is_no_value(cell)
+    }
+
+
 def _decimal_marks(found: layout.Layout, hints: Hints) -> list[str | None]:
     """Each column's own mark, or else its file's."""
     if hints.decimal:
         return [hints.decimal] * found.width
-    sample = found.sample[: max(20, 20_000 // found.width)]
+    sample = _sample(found)
     numbers = [[spelled(cells[j]) for cells in sample] for j in range(found.width)]
     # Lists such as 1,2 among other text tell nothing.
     own = [
@@ -98,7 +114,10 @@ def _scan_cells(
                 kept.append(row[j])
     (cells,) = query.read_csv(copy, ",", Counter(marks).most_common(1)[0][:1], ())
     return [
-        replace(cells.take(np.arange(j, len(cells), found.width)), originals=originals.get(j))
+        replace(
+            cells.take(np.arange(j, len(cells), found.width)),
+            originals=np.array(originals[j], object) if j in verbatim else None,
+        )
         for j in range(found.width)
     ]
 
@@ -162,7 +181,4 @@ def _without_filler(columns: list[Cells], notes: list[str], keep_totals: bool) -
                 notes.append(f"kept the last row: it has {quoted(cells.words[code])}, but does not sum up the others")
     if len(keep) == len(empty):
         return columns
-    return [
-        replace(cells.take(keep), originals=None if cells.originals is None else np.asarray(cells.originals)[keep])
-        for cells in columns
-    ]
+    return [cells.take(keep) for cells in columns]

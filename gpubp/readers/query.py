@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpubp.tables.table import MAX_COLUMNS, Cells, Table, find_column, unique_names
+from gpubp.tables.table import EXACT_BELOW, MAX_COLUMNS, Cells, Table, find_column, unique_names
 from gpubp_kernels.backend import HostArray
 
 MAX_CELLS = 1 << 32
@@ -72,11 +72,15 @@ def _parquet_table(database: Any, path: Path, verbatim: Sequence[str | int]) -> 
     as_written = positions(names, verbatim)
     plain = [j for j, kind in enumerate(kinds) if _NUMERIC.fullmatch(kind) and j not in as_written]
     values = _select(database, [f"coalesce(#{j + 1}::DOUBLE, 'nan')" for j in plain], reader)
-    columns = dict(zip(plain, map(Cells.of_numbers, values), strict=True))
+    columns = {
+        j: Cells.of_numbers(numbers)
+        for j, numbers in zip(plain, values, strict=True)
+        if kinds[j] in ("FLOAT", "DOUBLE") or not (np.abs(numbers) >= EXACT_BELOW).any()
+    }
     others = [j for j in range(len(names)) if j not in columns]
     source = f"(SELECT {', '.join(f'#{j + 1}::VARCHAR AS c{k}' for k, j in enumerate(others))} FROM {reader})"
     numbers = [_number_in(f"c{k}", None) for k in range(len(others))]
-    fetched = _fetch(database, source, numbers, {k for k, j in enumerate(others) if j in as_written})
+    fetched = _fetch(database, source, numbers, range(len(others)))
     columns |= dict(zip(others, fetched, strict=True))
     return Table({name: columns[j] for j, name in enumerate(names)})
 

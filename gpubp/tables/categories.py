@@ -1,41 +1,48 @@
-"""Which words are the same category: `Yes`, `yes ` and `YES.` are, and so are `1` and `1.0`; `a` and `A` may not be."""
+"""Which words are the same category: `Yes`, `yes ` and `YES.` are, and so are `1` and `1.0`.
 
-import math
+`a` and `A` may not be, and the codes `1.1`, `1.10` and `01.1` are not.
+"""
+
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from decimal import Context
 
 import numpy as np
 
-from gpubp.tables.table import Cells, clean, is_missing, number_text
+from gpubp.tables.table import Cells, clean, is_missing
 from gpubp_kernels.backend import HostArray
 
 MISSING = ""
 UNKNOWN = -1
 
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+_EXACT = Context(prec=1000)
+
 
 def exact_key(word: str) -> str:
     word = clean(word)
-    if is_missing(word):
-        return MISSING
-    if word[0] in "0123456789+-.":
-        try:
-            return number_text(float(word)) if math.isfinite(float(word)) else word
-        except ValueError:
-            pass
+    if whole := re.fullmatch(r"\+?(-?[0-9]+)(\.0?)?", word):
+        return whole[1]
     return word
 
 
-def loose_key(word: str) -> str:
-    key = exact_key(word).casefold()
-    return key.removesuffix(".") or key
+def loose_key(key: str) -> str:
+    if _NUMBER.fullmatch(key):
+        return str(_EXACT.plus(_EXACT.create_decimal(key)).normalize(_EXACT))
+    return key.casefold().removesuffix(".") or key
 
 
-def tally(cells: Cells) -> dict[str, int]:
-    """Each category's count, under its most common spelling, in order of spelling. Empty cells count as MISSING."""
+def tally(cells: Cells, literal: bool = False) -> dict[str, int]:
+    """Each category's count, under its most common spelling, in order of spelling.
+
+    Empty cells count as MISSING, and so do `NA` and the like unless the text is `literal`.
+    """
     cells = cells.all_words()
     spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for word, count in zip(cells.words, cells.counts().tolist(), strict=True):
-        spellings[loose_key(word)][exact_key(word)] += count
+        key = exact_key(word) if literal or not is_missing(word) else MISSING
+        spellings[key if _NUMBER.fullmatch(key) else loose_key(key)][key] += count
     if empty := int((cells.codes < 0).sum()):
         spellings[MISSING][MISSING] += empty
     counts: dict[str, int] = {}
@@ -48,11 +55,12 @@ def tally(cells: Cells) -> dict[str, int]:
 
 
 def indices(cells: Cells, levels: Sequence[str]) -> HostArray:
-    """Each row's place in `levels`, or UNKNOWN."""
+    """Each row's place in `levels`, or UNKNOWN. A spelling that they lack goes by its value, or in any case."""
     exact = {exact_key(level): index for index, level in enumerate(levels)}
-    loose = {loose_key(level): index for index, level in enumerate(levels)}
-    cells = cells.all_words()
+    loose = {loose_key(key): index for key, index in exact.items()}
+    empty, cells = exact.get(MISSING, UNKNOWN), cells.all_words()
     per_word = [
-        exact[key] if (key := exact_key(word)) in exact else loose.get(loose_key(key), UNKNOWN) for word in cells.words
+        exact[key] if key in exact else empty if is_missing(key) else loose.get(loose_key(key), UNKNOWN)
+        for key in map(exact_key, cells.words)
     ]
-    return np.array([*per_word, exact.get(MISSING, UNKNOWN)], np.int32)[cells.codes]
+    return np.array([*per_word, empty], np.int32)[cells.codes]

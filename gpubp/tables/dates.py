@@ -23,7 +23,10 @@ _CLOCK = re.compile(
 )
 _PLAIN_FORMATS = ("%Y %m %d", "%Y %m", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%b %Y", "%B %Y")
 _FORMATS = {"day-first": ("%d %m %Y", "%d %m %y"), "month-first": ("%m %d %Y", "%m %d %y")}
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", re.IGNORECASE)
+_SHORT_YEAR = re.compile(r"(?!.*[0-9]{4}).{3,32}[-/., ]([0-9]{2})[,\s]*")
 _LONGEST = 32
+_FIRST_YEAR, _LAST_YEAR, _CLEAR_YEARS = 1936, 2050, 10
 
 
 def is_date(text: str) -> bool:
@@ -31,12 +34,16 @@ def is_date(text: str) -> bool:
     return not math.isnan(_seconds(clock)) and any(not math.isnan(_days(day, order)) for order in ORDERS)
 
 
-def read_dates(name: str, cells: Cells, order: str | None = None) -> Reading:
-    """`order` is the one to assume if the dates do not show theirs. The reading's style is "" if none is needed."""
+def read_dates(name: str, cells: Cells, order: str | None = None, first_year: int | None = None) -> Reading:
+    """`order` is the one to assume if the dates do not show theirs. The reading's style is "" if none is needed.
+
+    Two-digit years lie in the hundred from `first_year`, which by default suits the column.
+    """
     stamps = list(map(_split, cells.words))
     days, which_day = factorize([day for day, _ in stamps])
     clocks, which_clock = factorize([clock for _, clock in stamps])
-    by_day, by_month = (np.array([_days(day, way) for day in days]) for way in ORDERS)
+    first_year = first_year or _first_year(days)
+    by_day, by_month = (np.array([_days(day, way, first_year) for day in days]) for way in ORDERS)
     unread = [int(np.isnan(values).sum()) for values in (by_day, by_month)]
     if unread[0] != unread[1]:
         order = ORDERS[unread[1] < unread[0]]
@@ -49,7 +56,20 @@ def read_dates(name: str, cells: Cells, order: str | None = None) -> Reading:
     per_word = (by_month if order == ORDERS[1] else by_day)[which_day] + seconds[which_clock] / 86400
     for code in np.flatnonzero(np.isnan(per_word)).tolist():
         per_word[code] = math.nan if is_no_value(cells.words[code]) else math.inf
-    return with_strays(cells.spread(per_word, np.where(np.isnan(cells.numbers), np.nan, np.inf)), order or "")
+    values = cells.spread(per_word, np.where(np.isnan(cells.numbers), np.nan, np.inf))
+    return with_strays(values, order or "")._replace(first_year=first_year)
+
+
+def _first_year(days: list[str]) -> int:
+    """Midway through a gap in the two-digit years: the one at _FIRST_YEAR, or if that is narrow, the widest."""
+    years = np.unique([(int(match[1]) - _FIRST_YEAR) % 100 for day in days if (match := _SHORT_YEAR.fullmatch(day))])
+    if not len(years):
+        return _FIRST_YEAR
+    gaps = np.diff(years, prepend=years[-1] - 100)
+    widest = 0 if gaps[0] > _CLEAR_YEARS else gaps.argmax()
+    earliest, gap = _FIRST_YEAR + int(years[widest]), int(gaps[widest])
+    latest = earliest + 100 - gap
+    return earliest - gap // 2 - 100 * (latest > _LAST_YEAR)
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -69,9 +89,9 @@ def _seconds(clock: str) -> float:
     return (of_24 * 60 + int(minute) - offset) * 60 + float(second)
 
 
-def _days(text: str, order: str) -> float:
+def _days(text: str, order: str, first_year: int = _FIRST_YEAR) -> float:
     """NaN for text that is no date."""
-    text = clean(text).removesuffix(",")
+    text = _WEEKDAY.sub("", clean(text)).removesuffix(",")
     if re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}\.[0-9]{2,4}", text):  # nobody puts the month first between dots
         order = "day-first"
     elif len(text) > _LONGEST or not re.search("[0-9]{2}", text) or re.fullmatch(r"[0-9]+[., ][0-9]+", text):
@@ -79,7 +99,10 @@ def _days(text: str, order: str) -> float:
     fields = " ".join(re.split(r"[-/., ]+", text))
     for form in (*_PLAIN_FORMATS, *_FORMATS[order]):
         try:
-            return (datetime.strptime(fields, form).date() - _EPOCH).days
+            day = datetime.strptime(fields, form).date()
+            if "%y" in form:
+                day = day.replace(year=first_year + (day.year - first_year) % 100)
+            return (day - _EPOCH).days
         except ValueError:
             pass
     return math.nan

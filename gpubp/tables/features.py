@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpubp.arguments import whole
 from gpubp.tables import categories
 from gpubp.tables.dates import read_dates
 from gpubp.tables.numbers import Reading, describe_strays, read_numbers
@@ -40,6 +41,7 @@ class Quantity:
     knots: tuple[float, ...]
     cycles: tuple[float, ...]
     flag: bool
+    first_year: int | None  # of the hundred in which two-digit years lie
 
     @staticmethod
     def fitted(name: str, kind: str, reading: Reading, values: HostArray, ramps: int) -> Quantity:
@@ -57,7 +59,9 @@ class Quantity:
         ]
         kept = tuple(knots.tolist()) if len(knots) > 2 else ()
         flag = len(present) < len(values)
-        return Quantity(name, kind, reading.style, reading.decimal, centre, scale, kept, tuple(cycles), flag)
+        return Quantity(
+            name, kind, reading.style, reading.decimal, centre, scale, kept, tuple(cycles), flag, reading.first_year
+        )
 
     @property
     def width(self) -> int:
@@ -65,7 +69,7 @@ class Quantity:
 
     def read(self, cells: Cells, dates: str | None) -> HostArray:
         if self.kind == "date":
-            reading = read_dates(self.name, cells, dates or self.style)
+            reading = read_dates(self.name, cells, dates or self.style, self.first_year)
         else:
             reading = read_numbers(self.name, cells, self.style, self.decimal)
         if count := len(reading.strays):
@@ -150,4 +154,5 @@ def restore(description: dict[str, Any]) -> Feature:
     if kind not in ("number", "date") or not finite or min((scale, *cycles, *np.diff(knots))) <= 0:
         raise ValueError(f"its record of column {quoted(name)} is impossible")
     style, decimal = str(description["style"]), description["decimal"]
-    return Quantity(name, kind, style, decimal, centre, scale, knots, cycles, bool(description["flag"]))
+    first_year = None if description["first_year"] is None else whole("first_year", description["first_year"])
+    return Quantity(name, kind, style, decimal, centre, scale, knots, cycles, bool(description["flag"]), first_year)

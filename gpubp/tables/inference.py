@@ -1,5 +1,6 @@
 """What each column is: a number, a date, a category, or something to leave out. Only training rows have a say."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +9,14 @@ from gpubp.tables import categories
 from gpubp.tables.dates import is_date, read_dates
 from gpubp.tables.features import Category, Feature, Quantity
 from gpubp.tables.numbers import Reading, describe_strays, read_numbers, spelled, usual_unit
-from gpubp.tables.table import Cells, counted, is_no_value, listed, name_words, number_text, quoted
+from gpubp.tables.table import EXACT_BELOW, Cells, counted, is_no_value, listed, name_words, number_text, quoted
 from gpubp_kernels.backend import HostArray
 
 MAX_LEVELS = 1000
 _FEW_LEVELS = 32  # with more than this, a level needs _COMMON rows
 _COMMON = 5
+_FEW_QUANTITIES, _FEW_UNITS = 20, 5
+_DURATION = re.compile(r"[0-9]+(:[0-5][0-9]){1,2}([.,][0-9]+)?")
 _SAMPLE_ROWS = 20_000
 _TOO_MANY_RANKS = 1000  # in a shorter table, the numbers 1 to n in any order may be a ranking
 _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "idx", "rownames", "rowid"}
@@ -45,6 +48,9 @@ def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, dates: s
     values = reading.values[rows]
     if (empty := np.isnan(values)).all():
         return Column(name, "left out", "no numbers" if len(reading.strays) else "empty")
+    named_as_code = bool(set(name_words(name)[-1:]) & (_ID_WORDS | _CODE_WORDS))
+    if not forced and np.nanmax(np.abs(values)) >= EXACT_BELOW and (named_as_code or not _varies(values)):
+        return _category(name, cells, rows, sample, False)  # whose digits tell apart what float64 cannot
     if not _varies(values) and not empty.any():
         return Column(name, "left out", "constant")
     some = _sample(values)
@@ -52,7 +58,7 @@ def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, dates: s
     if kind == "number" and not forced and not reading.style and not (some % 1 > 0).any():
         if _is_identifier(name, values[~empty]):
             return Column(name, "left out", "identifier")
-        if set(name_words(name)[-1:]) & (_ID_WORDS | _CODE_WORDS) and len(np.unique(some)) > 2:
+        if named_as_code and len(np.unique(some)) > 2:
             return _category(name, cells, rows, sample, True)
     return _quantity(Quantity.fitted(name, kind, reading, some, ramps), cells, reading, values)
 
@@ -123,26 +129,43 @@ def _short(value: float) -> str:
     return number_text(float(f"{value:.6g}"))
 
 
+def _unreadable(levels: list[str]) -> str | None:
+    """Why text that has many values, and that looks like quantities, was not read as such."""
+    if len(levels) < _FEW_QUANTITIES:
+        return None
+    probes = levels[:: len(levels) // 1000 + 1]
+    durations = [level for level in probes if _DURATION.fullmatch(level)]
+    if len(durations) >= 0.9 * len(probes):
+        return f"durations, such as {quoted(durations[-1])}"
+    numbers = {level: number for level in probes if (number := spelled(level))}
+    examples = {number.unit: level for level, number in numbers.items()}
+    if len(numbers) >= 0.9 * len(probes) and 1 < len(examples) <= _FEW_UNITS:
+        return f"mixed units, such as {listed(list(examples.values()))}"
+    return None
+
+
 def _category(name: str, cells: Cells, rows: HostArray, sample: Cells, forced: bool) -> Column:
     seen = {level: count for level, count in categories.tally(sample).items() if level != categories.MISSING}
     filled, once, warning = sum(seen.values()), sum(count == 1 for count in seen.values()), None
-    if not forced and 2 * np.isfinite(sample.numbers).sum() > filled:
+    if not forced and filled > np.isfinite(sample.numbers).sum() > filled / 2:
         strays = np.flatnonzero(cells.spread([not is_no_value(word) for word in cells.words], False))
         warning = (
             f"column {quoted(name)} is mostly numbers, but is read as text because of {describe_strays(cells, strays)}"
         )
+    if cause := None if forced else _unreadable(list(seen)):
+        warning = f"column {quoted(name)} is not read as numbers, since it has {cause}; convert it to one unit"
     if not forced and len(seen) >= 5:
         if sum(len(level.split()) for level in seen) >= 4 * len(seen) and 3 * once >= len(seen):
             return Column(name, "left out", "free text", warning=warning)
         if 2 * len(seen) > filled and (filled >= 30 or once == filled):
-            return Column(name, "left out", "identifier", warning=warning)
+            return Column(name, "left out", cause or "identifier", warning=warning)
     counts = categories.tally(sample if len(sample) == len(rows) else cells.take(rows))
     if len(counts) < 2:
         return Column(name, "left out", "empty" if categories.MISSING in counts else "constant")
     common = [level for level, count in counts.items() if count >= (_COMMON if len(counts) > _FEW_LEVELS else 1)]
     kept = set(sorted(common, key=lambda level: -counts[level])[:MAX_LEVELS])
     if not kept - {categories.MISSING}:
-        return Column(name, "left out", f"no value is in {_COMMON} rows", warning=warning)
+        return Column(name, "left out", cause or f"no value is in {_COMMON} rows", warning=warning)
     levels = tuple(level for level in counts if level in kept)
     named = [level for level in levels if level != categories.MISSING]
     parts = [listed(named, 4)]

@@ -67,6 +67,7 @@ class Reading(NamedTuple):
     strays: HostArray  # the rows whose cells are filled, but cannot be read
     style: str  # the unit of numbers, or the order of dates
     decimal: str | None = None
+    first_year: int | None = None  # of the hundred in which two-digit years lie
 
 
 def read_numbers(name: str, cells: Cells, unit: str | None = None, decimal: str | None = None) -> Reading:

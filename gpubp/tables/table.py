@@ -15,6 +15,7 @@ import numpy as np
 from gpubp_kernels.backend import HostArray
 
 MAX_COLUMNS = 50_000
+EXACT_BELOW = 2.0**53  # from here, float64 merges neighbouring integers
 
 # "None" and "-" are no number and no date, but they can be a category.
 _MISSING = frozenset({"", "?", "na", "n/a", "nan", "nat", "<na>", "null", "\\n", "#n/a"})
@@ -91,13 +92,14 @@ class Cells:
     codes: HostArray  # (rows,) int32 indices into `words`; -1 where the cell is not one
     words: list[str]  # distinct, and as they were written
     decimal: str | None = None  # the decimal mark, where the file shows it
-    originals: Sequence[Any] | HostArray | None = None  # each cell as the user wrote or passed it; kept for the target
+    originals: HostArray | None = None  # each cell as the user wrote or passed it; kept where it may be a code
 
     @staticmethod
-    def of_numbers(values: Any) -> Cells:
+    def of_numbers(values: HostArray) -> Cells:
         numbers = np.asarray(values, np.float64)
         if not (infinite := np.isinf(numbers)).any():
-            return Cells(numbers, np.broadcast_to(np.int32(-1), len(numbers)), [])
+            integers = values if values.dtype.kind in "iu" else None
+            return Cells(numbers, np.broadcast_to(np.int32(-1), len(numbers)), [], originals=integers)
         return Cells(np.where(infinite, np.nan, numbers), infinite.astype(np.int32) - 1, ["infinity"])
 
     @staticmethod
@@ -121,19 +123,26 @@ class Cells:
             renumber = np.full(len(words) + 1, -1, np.int32)
             renumber[used] = np.arange(len(used))
             codes, words = renumber[codes], [words[code] for code in used.tolist()]
-        return Cells(self.numbers[rows], codes, words, self.decimal)
+        originals = None if self.originals is None else self.originals[rows]
+        return Cells(self.numbers[rows], codes, words, self.decimal, originals)
 
     def spread(self, per_word: Sequence[float] | HostArray, otherwise: Any = np.nan) -> HostArray:
         """Each row's entry of `per_word`, and `otherwise` where its cell is no word."""
         return np.where(self.codes < 0, otherwise, np.append(per_word, 0)[self.codes])
 
     def all_words(self) -> Cells:
-        """The same cells, with the plain numbers among the words."""
+        """The same cells, with the plain numbers among the words: as they were written, if that is known."""
         plain = ~np.isnan(self.numbers)
-        values = np.unique(self.numbers[plain])
-        codes = np.searchsorted(values, self.numbers).astype(np.int32) + len(self.words)
-        codes = np.where(plain, codes, self.codes)
-        words = [*self.words, *map(number_text, values.tolist())]
+        values = (self.numbers if self.originals is None else self.originals)[plain]
+        if values.dtype.kind in "fiu":
+            distinct = np.unique(values)
+            texts = list(map(number_text if values.dtype.kind == "f" else str, distinct.tolist()))
+            places = np.searchsorted(distinct, values)
+        else:
+            texts, places = factorize(list(map(str, values.tolist())))
+        codes = self.codes.copy()
+        codes[plain] = places + len(self.words)
+        words = [*self.words, *(text.replace(",", ".") for text in texts)]
         return replace(self, numbers=np.broadcast_to(np.nan, len(self)), codes=codes, words=words)
 
     def counts(self) -> HostArray:
