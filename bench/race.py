@@ -54,10 +54,11 @@ class Field:
         )
 
     def stream(self, effort: Effort) -> Row:
-        """Time a step that is a call of its own."""
+        """Time a step that is a call of its own. Compare the first epoch's cost: small batches amplify rounding."""
         x, y, steps = self.problem.x, self.problem.y, self.problem.workload.steps
         batches = list(zip(np.split(x, steps), np.split(y, steps), strict=True))
-        return self._steps({name: repeated(partial(c.stream, batches)) for name, c in self.contestants.items()}, effort)
+        epochs = {name: repeated(partial(c.stream, batches)) for name, c in self.contestants.items()}
+        return self._steps(epochs, effort, first_epoch=True)
 
     def _steps(self, epochs: Mapping[str, Run], effort: Effort, first_epoch: bool = False) -> Row:
         workload, timings = self.problem.workload, timing.race(epochs, effort, self.fail)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -36,6 +36,7 @@ class Model:
         self._engine_name = one_of("engine", engine, devices.ENGINES)
         self._threads = None if threads is None else whole("threads", threads)
         self._scaling: HostArray | None = None
+        self._predictor: Callable[[HostArray], HostArray] | None = None  # for this engine and scaling
         self.attachments: dict[str, model_file.Contents] = state.attachments
         self._any_gpu = device in ("auto", "cuda")  # so a rank may take another
         self._start(state, devices.resolve(device), self._threads)
@@ -156,7 +157,7 @@ class Model:
                 raise ValueError(f"scaling must have shape (2, {self.layers[0]}), not {value.shape}")
             value.flags.writeable = False
         with self._lock:
-            self._scaling = value
+            self._scaling, self._predictor = value, None
 
     # What the network is
 

@@ -39,6 +39,7 @@ from gpubp_kernels.contract import NonFiniteInputError
 
 _DEFAULT_OPTIMIZER = Adam()
 _DEFAULT_EPOCHS = 10
+_REPEATS, _FEW_VALUES = 8, 8192  # so many calls of `predict` in a row, on so few values, are a stream of requests
 _FEW_ROWS = 256  # `predict` takes so many at once without working out how many it could
 _FLOAT64 = np.dtype(np.float64)
 _PLAIN_CALL = np.ndarray, np.ndarray, float, False, False, 1  # the types of X, y and dropout; progress, resume, epochs
@@ -61,6 +62,8 @@ class Network(Model):
     """
 
     _single_step: SingleStep | None = None
+    _last_form: object = None  # of X, in the last small call of `predict`
+    _repeats = 0
 
     def __init__(
         self,
@@ -187,13 +190,27 @@ class Network(Model):
     def predict(self, X: Any, *, out: Any = None) -> Array:
         """a[L], of shape (rows, n_out). `out` is an array of that shape to fill and return, such as a memory map."""
         with self._lock:
+            form = (X.shape, X.dtype) if type(X) is np.ndarray and out is None else None
+            if form == self._last_form and self._predictor:
+                try:
+                    return self._predictor(X)
+                except NonFiniteInputError:
+                    pass  # the long way names the row
             rows = Rows(X, self._blueprint, self._scaling, self._gpu)
             try:
                 if 0 < rows.count <= _FEW_ROWS and out is None:
+                    self._expect(form if rows.x is X else None, rows)
                     return self._engine.forward(rows.read())[1]
                 return self._predict_in_pieces(rows, out)
             except NonFiniteInputError:
                 rows.refuse()
+
+    def _expect(self, form: object, rows: Rows) -> None:
+        """Once many small calls in a row have had one shape and dtype, ready the engine for more."""
+        self._repeats = self._repeats + 1 if form and form == self._last_form else 0
+        self._last_form, self._predictor = form, None
+        if self._repeats >= _REPEATS and rows.x.size <= _FEW_VALUES:
+            self._predictor = self._engine.predictor(rows.read())
 
     def _predict_in_pieces(self, rows: Rows, out: Any) -> Array:
         shape, size = (rows.count, self.layers[-1]), piece_rows(rows.x, self._blueprint, self._gpu)

@@ -153,3 +153,30 @@ def test_a_value_that_is_not_finite_is_named_before_any_change(network, value):
             with pytest.raises(ValueError, match="row 66, column 20"):
                 call(form)
     assert_same_bits(net, fresh)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", ">f8"])
+def test_a_stream_of_requests_follows_every_change_to_the_network(network, dtype):
+    net = network([5, 8, 3])
+    x, y = make_data(net, 24)
+    requests = (10 * x).astype(dtype)[:, None, ::-1]
+
+    def check():
+        answers = [net.predict(request) for request in requests[:12]]
+        assert_close(np.concatenate(answers), net.predict(requests[:12, 0]), rounding(net, 1))
+
+    check()
+    net.fit(x, y, epochs=1)
+    check()
+    with_random_biases(net)
+    check()
+    net.standardize(x)
+    check()
+
+
+def test_a_bad_request_in_a_stream_is_named_and_spoils_no_other(network):
+    net, row = network([5, 8, 3]), np.ones((1, 5))
+    answers = [net.predict(row) for _ in range(12)]
+    with pytest.raises(ValueError, match="NaN in row 0"):
+        net.predict(row * np.nan)
+    np.testing.assert_array_equal(net.predict(row), answers[0])

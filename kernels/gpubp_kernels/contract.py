@@ -161,6 +161,11 @@ class Engine(ABC):
         `data` has at least one row and need not be placed. Raises NonFiniteInputError.
         """
 
+    def predictor(self, data: Data) -> Callable[[HostArray], HostArray]:
+        """For a stream of small requests: what gives `forward`'s outputs for any host rows of the shape of `data.x`,
+        converted to its dtype. It follows the parameters as they change."""
+        return lambda x: self.forward(data._replace(x=np.array(x, data.x.dtype, order="C")))[1]
+
     def classify(self, data: Data) -> tuple[float, float]:
         """sum(weight * C_x), and the weight of the rows whose first largest output is their class index in `data.y`."""
         cost, a = self.forward(data)

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpubp_kernels.cpu.records import FORWARD, GRADIENT, SCAN, TRAIN
 
 _KEPT_RUNNERS = 12
 _FEW_VALUES = 8192
+_CORES_SECONDS = 0.01  # for which the number of cores is taken as known: asking takes as long as a small step
 _UNIT_SCALE = np.array([[1.0, 0.0]])
 _choose = lru_cache(maxsize=256)(plan.choose)
 _useful_threads = lru_cache(maxsize=256)(plan.useful_threads)
@@ -37,6 +39,7 @@ class CpuEngine(Engine):
         self._threads, self._layout = threads, Layout(architecture, target or host.target(architecture.dtype.itemsize))
         self._slots = self._layout.allocate(1)
         self._runners: dict[tuple[Any, ...], Runner] = {}
+        self._cores, self._cores_asked = 1, -math.inf
         self._measured: weakref.ref[Any] | None = None
 
     def read(self, slot: int) -> HostArray:
@@ -76,6 +79,24 @@ class CpuEngine(Engine):
     def forward(self, data: Data) -> tuple[float, Array]:
         outputs = np.empty((data.x.shape[0], self.architecture.sizes[-1]), self.architecture.dtype)
         return self._pass_over(FORWARD, data, _UNIT_SCALE, outputs)[0], outputs
+
+    def predictor(self, data: Data) -> Callable[[HostArray], HostArray]:
+        """Describing a job takes longer than running a small one. So one is described once, on arrays of its own."""
+        data = data._replace(x=data.x.copy())
+        outputs = np.empty((len(data.x), self.architecture.sizes[-1]), self.architecture.dtype)
+        slots, runner = None, self._runner(FORWARD, data, len(data.x), None)
+
+        def predict(x: HostArray) -> HostArray:
+            nonlocal slots, runner
+            if slots is not self._slots:
+                slots, runner = self._slots, Runner(self._layout, self._slots, runner.kind)
+                runner.describe(data, len(x), _UNIT_SCALE, outputs=outputs)
+            data.x[...] = x
+            if runner.run_again():
+                raise NonFiniteInputError
+            return outputs.copy()
+
+        return predict
 
     def classify(self, data: Data) -> tuple[float, float]:
         cost, runner = self._pass_over(FORWARD, data)
@@ -126,7 +147,11 @@ class CpuEngine(Engine):
 
     def _thread_count(self, task: int, rows: int) -> int:
         useful = _useful_threads(self.architecture.sizes, rows, task, self._layout.target.lanes)
-        return 1 if useful == 1 else min(useful, self._threads or host.available_threads())
+        if useful == 1 or self._threads:
+            return min(useful, self._threads or 1)
+        if (now := monotonic()) > self._cores_asked + _CORES_SECONDS:
+            self._cores, self._cores_asked = host.available_threads(), now
+        return min(useful, self._cores)
 
     def _runner(
         self, task: int, data: Data, rows: int, steps: Steps | None, choice: plan.Choice | None = None

@@ -1,7 +1,7 @@
 """The kernels after the last product: the outputs, and the cost with its delta, for rows `first` to `last`.
 
 Their formulas may reduce along a row. With many outputs a vector holds part of one row. With few, that would leave
-lanes idle and each row waiting on its own reductions, so the rows are transposed and a vector holds one column.
+lanes idle and each row waiting on its own reductions, so several rows are transposed and a vector holds one column.
 """
 
 import math
@@ -93,7 +93,7 @@ class _ManyRows(_OneRow):
 
 def _each_view(k: Writer, n_out: Value, first: Value, last: Value) -> Iterator[_OneRow]:
     """Write the body of a Python loop as a loop over the rows, once for each way of holding them."""
-    for few in k.either(n_out <= _FEW_OUTPUTS):
+    for few in k.either((n_out <= _FEW_OUTPUTS) & (last - first > 2)):
         with k.loop(last - first, k.lanes if few else 1) as i:
             yield _ManyRows(k, n_out, first + i, last) if few else _OneRow(k, n_out, first + i)
 

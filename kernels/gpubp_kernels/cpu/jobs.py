@@ -17,7 +17,8 @@ from gpubp_kernels.formulas import Rule
 
 ALL_PHASES = 1 << 62
 _JOB = struct.Struct("".join("d" if JOB[name] == np.float64 else "q" for name in JOB.names or ()))
-_RESULTS = struct.Struct("qqd")  # the job's last fields
+_PROGRESS, _RESULTS = struct.Struct("qqqqqqqd"), struct.Struct("qqd")  # its last fields, from `alone` and `taken` on
+_PROGRESS_AT, _RESULTS_AT = _JOB.size - _PROGRESS.size, _JOB.size - _RESULTS.size
 _WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
 _CLOSE_SECONDS = 5e-4  # but if such calls follow each other this closely, it stays awake for them
 _LONG_WORK = 500_000_000  # about 0.1 s on one core: Ctrl-C does not wait for the end of a longer step
@@ -53,6 +54,7 @@ class Runner:
         self._alone, self._long, self._tallies, self._tallies_address = True, False, np.empty(0), 0
         self._slices, self._last_began = address(self.memory.slices), 0.0
         self._phases_done = self.memory.slices.view(np.int64)[DONE // 8 :].data
+        self._failed, self._batch = self.memory.job[_RESULTS_AT + 8 :].cast("q"), 0
         self._arrays: tuple[Any, ...] = ()
 
     def _link(self) -> None:
@@ -105,6 +107,7 @@ class Runner:
             table = steps.coefficients
             training = (steps.start, address(table), 8 * table.shape[1], steps.clip, steps.key, *order)
         self._alone, self._long = self._make_room(count, batch), self._row_work * batch > _LONG_WORK
+        self._batch = batch
         _JOB.pack_into(
             self.memory.job, 0, self.kind.task, address(x), x.itemsize * x.shape[-1], x.itemsize, n_rows,
             *targets, y_scale, y_shift, address(scaling), address(outputs), *lists,
@@ -136,9 +139,17 @@ class Runner:
         else:
             threads.run_together(self._slices, self.kind.choice.slices)
 
+    def run_again(self) -> int:
+        """Run a job of one step afresh, on what its arrays hold now. Returns whether it failed."""
+        if self.kind.choice.slices > 1:
+            self._alone = self._make_room(1, self._batch)
+        _PROGRESS.pack_into(self.memory.job, _PROGRESS_AT, self._alone, self._phases_done[0], 0, False, 1, 0, 0, 0.0)
+        self._run_here()
+        return self._failed[0]
+
     def results(self) -> tuple[int, int, float]:
         """The steps taken, whether the job failed, and its total."""
-        return _RESULTS.unpack_from(self.memory.job, _JOB.size - _RESULTS.size)
+        return _RESULTS.unpack_from(self.memory.job, _RESULTS_AT)
 
     def run_phases(self, phases: range) -> None:
         """Run part of the job's step."""

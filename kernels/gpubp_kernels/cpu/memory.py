@@ -25,14 +25,16 @@ from gpubp_kernels.cpu.records import (
 from gpubp_kernels.cpu.vector import LINE
 
 _PAGE = 4096
+_first_byte = ctypes.c_char.from_buffer
 
 
 def address(array: HostArray | None) -> int:
-    if array is None or not array.size:
+    if array is None:
         return 0
-    if array.flags.writeable:  # three times as fast as the general way
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    return array.ctypes.data
+    try:  # four times as fast as the general way
+        return ctypes.addressof(_first_byte(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # it is read-only, or empty
+        return array.ctypes.data if array.size else 0
 
 
 def allocate(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> HostArray:
