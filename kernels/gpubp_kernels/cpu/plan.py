@@ -127,7 +127,7 @@ def choose(sizes: tuple[int, ...], rows: int, task: int, slices: int, target: Ta
     chunk = _chunk(sizes, task, target)
     if split == "rows":
         return Choice(min(slices, rows), split, _room(-(-rows // min(slices, rows)), chunk))
-    return Choice(slices, split, _room(rows, chunk * max(1, slices // 4)))
+    return Choice(slices, split, _room(rows, min(2 * chunk, BLOCK_ROWS) * max(1, slices // 4)))  # caches add up
 
 
 def in_stages(sizes: tuple[int, ...], rows: int, slices: int, target: Target) -> Choice:
