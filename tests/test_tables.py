@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -408,3 +409,17 @@ def test_na_can_be_a_class(tmp_path):
         assert (model.evaluate(path, all_rows=True).rows, model.report.score.accuracy) == (60, 1)
     with pytest.warns(UserWarning, match="'NA' means an empty cell; if it is a class, give --categories 'y'"):
         assert train(path).classes.tolist() == ["AS", "EU"]
+
+
+def test_a_table_model_of_format_version_1_still_predicts_what_it_did():
+    model = gpubp.Predictor.load(Path(__file__).with_name("table-version-1.safetensors"), "cpu")
+    new = {
+        "area": ["55.5", ""],
+        "rooms": [2, 6],
+        "slope": [0.1, -1.0],
+        "district": ["Süd", "elsewhere"],
+        "sold": ["2021-03-04", "2020-07-01"],
+        "size": ["small", "large"],
+    }
+    assert model.predict(new) == pytest.approx([290637.056, 338698.659], abs=1e-3)
+    assert model.evaluate(HOUSES).rows == 48  # it knows which rows it was trained on
