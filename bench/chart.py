@@ -8,6 +8,7 @@ from bench.race import Row
 from gpubp.benchmark.chart import new_figure, save, tidy
 
 _COLOURS = {"gpubp": "#0072b2", "jax": "#e69f00", "torch": "#cc79a7", "sklearn": "#999999"}
+_LABEL = 0.6  # about the width of a figure, which a target's mark must not cross
 _BAR = 0.2
 
 
@@ -24,7 +25,7 @@ def draw(rows: list[Row], machine: dict[str, Any], path: Path) -> None:
                 legend[peers.TITLES[library]] = axes.barh(y, best / min(times), 0.9 * _BAR, color=colour)
         y = place - 1.5 * _BAR
         (target,) = axes.plot(row["target"], y, "k|", markersize=13, markeredgewidth=1.5)
-        spot = max(row["speedup"], row["target"]), y
+        spot = row["target"] if 0 < row["target"] - row["speedup"] < _LABEL else row["speedup"], y
         axes.annotate(f"{row['speedup']:.2f}x", spot, (5, 0), textcoords="offset points", va="center", weight="bold")
     axes.axvline(1, color="#555555", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [f"{row['workload']}\n{row['layers']}, batch {row['batch']}" for row in rows])
