@@ -265,9 +265,9 @@ class Writer:
                 f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, pointer, self.constant(1, WORD), mask
             )
 
-    def prefetch(self, address: Value, cache: int = 1) -> None:
-        """Start to bring a line into that level of cache. Any address is harmless."""
-        settings = (self.constant(setting, WORD) for setting in (0, 4 - cache, 1))
+    def prefetch(self, address: Value) -> None:
+        """Start to bring a line into L1. Any address is harmless."""
+        settings = (self.constant(setting, WORD) for setting in (0, 3, 1))  # to read, to keep close, as data
         self.intrinsic("prefetch.p0", ir.VoidType(), self.pointer(address), *settings)
 
     def stack(self, size: int) -> Value:
