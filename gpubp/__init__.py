@@ -9,6 +9,7 @@ from gpubp.errors import DeviceError, DivergenceError, FallbackWarning, Training
 from gpubp.export import from_torch, to_onnx, to_torch
 from gpubp.finite_differences import check_gradients
 from gpubp.history import History
+from gpubp.layers import LayerNorm, Residual
 from gpubp.network import Network, load
 from gpubp.optimizers import LBFGS, SGD, Adam, AdamW, RMSprop
 from gpubp.results import Evaluation, Gradients
@@ -47,12 +48,14 @@ __all__ = [
     "FallbackWarning",
     "Gradients",
     "History",
+    "LayerNorm",
     "MLPClassifier",
     "MLPRegressor",
     "Network",
     "OnPlateau",
     "Predictor",
     "RMSprop",
+    "Residual",
     "Step",
     "TrainingWarning",
     "Warmup",

@@ -11,8 +11,9 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from gpubp.errors import DeviceError
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.array_engine import ArrayEngine
-from gpubp_kernels.contract import Architecture, Engine
+from gpubp_kernels.contract import Engine
 from gpubp_kernels.cuda import discovery
 
 if TYPE_CHECKING:

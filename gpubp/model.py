@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NoReturn, Self
 from weakref import WeakSet
 
@@ -24,6 +25,7 @@ from gpubp.training import distributed
 from gpubp.training.distributed import Ranks
 from gpubp.training.loop import Pace, start_optimizer
 from gpubp.training.prepared import PreparedTrainer
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Engine
 
@@ -138,34 +140,36 @@ class Model:
 
     @property
     def weights(self) -> list[HostArray]:
-        """Read-only copies, each (n_out, n_in)."""
-        return self._parameters()[0]
+        """Read-only copies of the dense layers' matrices, each (n_out, n_in)."""
+        return _Copies(self._engine.architecture.split(self._read_only())[0])
 
     @property
     def biases(self) -> list[HostArray]:
         """Read-only copies, each (n_out,)."""
-        return self._parameters()[1]
+        return _Copies(self._engine.architecture.split(self._read_only())[1])
 
-    def _parameters(self) -> tuple[list[HostArray], list[HostArray]]:
+    @property
+    def parameters(self) -> Mapping[str, HostArray]:
+        """Read-only copies of all parameters, by their names in the model file."""
+        return MappingProxyType(self._engine.architecture.named(self._read_only()))
+
+    def _read_only(self) -> HostArray:
         with self._lock:
             flat = self._engine.read(0)
         flat.flags.writeable = False
-        weights, biases = self._engine.architecture.split(flat)
-        return _Copies(weights), _Copies(biases)
+        return flat
 
-    def set_parameters(self, weights: Sequence[Any], biases: Sequence[Any]) -> None:
-        """Replace the weights and biases. The optimizer's state stays."""
-        architecture = self._engine.architecture
-        flat = np.empty(architecture.n_parameters, self._dtype)
-        for kind, views, values in zip(("weights", "biases"), architecture.split(flat), (weights, biases), strict=True):
-            if len(values) != len(views):
-                raise ValueError(f"{kind} must be a list of {len(views)} arrays, one for each layer, not {len(values)}")
-            for layer, (view, value) in enumerate(zip(views, values, strict=True)):
-                array = inputs.as_array(name := f"{kind}[{layer}]", value)
+    def set_parameters(self, weights: Sequence[Any] | Mapping[str, Any], biases: Sequence[Any] | None = None) -> None:
+        """Replace all weights and biases, or else the parameters that a dict names. The optimizer's state stays."""
+        if isinstance(weights, Mapping) != (biases is None):
+            raise TypeError("set_parameters takes a list of weights and a list of biases, or one dict by name")
+        with self._lock:
+            architecture, flat = self._engine.architecture, self._engine.read(0)
+            for name, view, value in _destinations(architecture, flat, weights, biases):
+                array = inputs.as_array(name, value)
                 if array.shape != view.shape:
                     raise ValueError(f"{name} must have shape {view.shape}, not {array.shape}")
                 view[...] = inputs.finite_as(name, array, self._dtype)
-        with self._lock:
             self._engine.write(0, flat)
 
     def reset_optimizer(self) -> None:
@@ -192,7 +196,7 @@ class Model:
     # What the network is
 
     @property
-    def layers(self) -> tuple[int, ...]:
+    def layers(self) -> tuple[Any, ...]:
         return self._blueprint.layers
 
     @property
@@ -265,6 +269,20 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self._device, self._engine_name, self._threads, self._autotune
         return _unpickle, (type(self), self._state().to_contents(), *settings), {"_any_seed": self._any_seed}
+
+
+def _destinations(
+    architecture: Architecture, flat: HostArray, weights: Any, biases: Any
+) -> Iterator[tuple[str, HostArray, Any]]:
+    """For each array given to `set_parameters`: its name in messages, its place in `flat`, and itself."""
+    if biases is None:
+        views = architecture.named(flat)
+        yield from ((one_of("parameter", name, views), views[name], value) for name, value in weights.items())
+        return
+    for kind, own, values in zip(("weights", "biases"), architecture.split(flat), (weights, biases), strict=True):
+        if len(values) != len(own):
+            raise ValueError(f"{kind} must be a list of {len(own)} arrays, one for each layer, not {len(values)}")
+        yield from ((f"{kind}[{layer}]", *pair) for layer, pair in enumerate(zip(own, values, strict=True)))
 
 
 def _unpickle(

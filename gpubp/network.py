@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from gpubp.data.scaling import Moments
 from gpubp.data.sources import ArraySource, ChunkSource, piece_rows, source_of
 from gpubp.errors import DivergenceError, OutputOverflowError
 from gpubp.history import History
+from gpubp.layers import Layer
 from gpubp.model import Model
 from gpubp.optimizers import LBFGS, Adam, Optimizer
 from gpubp.results import Evaluation, Gradients
@@ -53,7 +55,7 @@ _FLOAT64 = np.dtype(np.float64)
 class Network(Model):
     """A feed-forward network.
 
-    layers      the widths, from the input to the output
+    layers      the widths, from the input to the output; `Residual` and `LayerNorm` may stand among them
     activation  a name or an `Activation`, for all hidden layers or in a list with one for each
     cost        a name or a `Cost`
     output      the last layer's activation; None takes the cost's default
@@ -71,7 +73,7 @@ class Network(Model):
 
     def __init__(
         self,
-        layers: Iterable[int],
+        layers: Iterable[int | Layer],
         activation: str | Activation | Sequence[str | Activation] = "relu",
         cost: str | Cost = "log_likelihood",
         output: str | Activation | None = None,
@@ -303,8 +305,13 @@ class Network(Model):
             weights, biases = architecture.split(flat)
             if penalty:
                 add_penalty_gradient(penalty, self.weights, weights)
-            traced = trace_rows(architecture, self._engine.read(0), rows.prepared(source.read())) if per_row else ()
-            return Gradients(self._penalised(cost, penalty), weights, biases, *traced)
+            found = Gradients(self._penalised(cost, penalty), weights, biases, parameters=architecture.named(flat))
+            if not per_row:
+                return found
+            a, deltas, by_input = trace_rows(architecture, self._engine.read(0), rows.prepared(source.read()))
+            ends = self._blueprint.ends
+            a, deltas = [a[end] for end in ends], [deltas[end - 1] for end in ends[1:]]
+            return replace(found, activations=a, deltas=deltas, inputs=by_input)
 
     def standardize(self, X: Any, sample_weight: Any = None) -> None:
         """Set `scaling` so that the columns of X reach the first layer at a size of about 1.

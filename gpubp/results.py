@@ -1,6 +1,6 @@
 """What `evaluate` and `gradients` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpubp_kernels.backend import Array
 
@@ -21,3 +21,4 @@ class Gradients:
     activations: list[Array] | None = None  # a[0], ..., a[L], each (rows, width)
     deltas: list[Array] | None = None  # dC_x/dz[l] for l = 1..L
     inputs: Array | None = None  # dC_x/dx, (rows, n_in)
+    parameters: dict[str, Array] = field(default_factory=dict, kw_only=True)  # by name, as in `Network.parameters`

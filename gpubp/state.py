@@ -97,5 +97,5 @@ def blaming(source: object) -> Iterator[None]:
 def _name_tensors(blueprint: Blueprint, slots: list[HostArray], optimizer: tuple[str, ...]) -> dict[str, HostArray]:
     tensors: dict[str, HostArray] = {}
     for prefix, flat in zip(["", *(f"optimizer.{moment}." for moment in optimizer[1:])], slots, strict=True):
-        tensors |= {prefix + parameter.name: parameter.view(flat) for parameter in blueprint.architecture.parameters}
+        tensors |= {prefix + name: view for name, view in blueprint.architecture.named(flat).items()}
     return tensors

@@ -19,9 +19,9 @@ _PIECE_WORK = 2 * 10**10  # multiply-adds: a fraction of a second on a CPU, afte
 
 def piece_rows(x: Array, blueprint: Blueprint, gpu: bool) -> int:
     """How many rows of `x` to give an engine at once, so that copies and outputs are small and the work is short."""
-    layers, work = blueprint.layers, blueprint.architecture.n_parameters
+    layers, work = blueprint.architecture.sizes, blueprint.architecture.n_parameters
     rows = inputs.PIECE_BYTES * (16 if on_gpu(x) else 1) // (8 * layers[-1])
-    if is_sparse(x):
+    if is_sparse(x) and blueprint.architecture.multiplies_input:
         work -= (layers[0] - inputs.row_values(x)) * layers[1]
     if not on_gpu(x) and (is_sparse(x) or not inputs.is_ready(x)):
         rows = min(rows, inputs.rows_per_piece(x))

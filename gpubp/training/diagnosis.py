@@ -1,14 +1,16 @@
 """Noticing a network that training has ruined although its cost is still finite."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 
 from gpubp.data.loader import RowLoader
 from gpubp.errors import TrainingWarning
+from gpubp_kernels.architecture import Architecture, Dense
 from gpubp_kernels.array_engine import ArrayEngine
 from gpubp_kernels.backend import Array, is_sparse, to_host
-from gpubp_kernels.contract import Architecture, Data
+from gpubp_kernels.contract import Data
 
 _SAMPLE_ROWS = 64
 _FIRST_STEPS = 8  # before these, a network is still close to its initial weights
@@ -62,5 +64,5 @@ def _spread(y: Array) -> float:
 
 def _blank_cost(architecture: Architecture, data: Data) -> float:
     """The cost when z[L] is 0."""
-    blank = ArrayEngine(Architecture((1, architecture.sizes[-1]), (), architecture.head, architecture.precision))
+    blank = ArrayEngine(replace(architecture, n_in=1, operations=(Dense(architecture.sizes[-1]),)))
     return blank.forward(data._replace(x=np.zeros((len(data.y), 1)), scaling=None))[0]

@@ -1,51 +1,18 @@
-"""The array engine: backpropagation's four equations in plain NumPy or CuPy. Start reading here.
-
-Arrays hold one example per row, so the textbook's `W a` is written `a @ W.T`, and `W^T delta` is `delta @ W`.
-"""
+"""The array engine: `backpropagation` on chunks of rows, and the steps of training, in plain NumPy or CuPy."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from gpubp_kernels import counters
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, HostArray, is_sparse, namespace, on_gpu, to_host
-from gpubp_kernels.contract import (
-    CLIP_EPSILON,
-    Architecture,
-    Data,
-    Engine,
-    NonFiniteInputError,
-    ProcessGroup,
-    Steps,
-    share,
-)
-from gpubp_kernels.formulas import DROPOUT_SCALE, Y, Z
-from gpubp_kernels.symbolic.expr import Expr
-from gpubp_kernels.symbolic.interpret import on_arrays
+from gpubp_kernels.backpropagation import Backpropagation, Masks, scaled_inputs
+from gpubp_kernels.contract import CLIP_EPSILON, Data, Engine, ProcessGroup, Steps, share
+from gpubp_kernels.lowering import Goal, Tensor, lower
 
 CHUNK_VALUES = 1 << 22  # activations held at once; more rows than that are taken in chunks
-
-
-class Trace(NamedTuple):
-    """Everything that backpropagation computes for some rows."""
-
-    costs: Array  # C_x, (rows,)
-    activations: list[Array]  # a[0], ..., a[L]
-    deltas: list[Array]  # delta[1], ..., delta[L]
-
-
-class Masks(NamedTuple):
-    """What decides the dropout of some rows in one step."""
-
-    rates: tuple[float, ...]
-    key: int
-    step: int
-    positions: HostArray  # of the rows in their batch
-
-    def rows(self, first: int, count: int) -> "Masks":
-        return self._replace(positions=self.positions[first : first + count])
 
 
 class ArrayEngine(Engine):
@@ -54,44 +21,35 @@ class ArrayEngine(Engine):
         self.xp, self.dtype = xp, architecture.dtype
         self.slots = [xp.zeros(architecture.n_parameters, self.dtype)]
 
-    def feed_forward(self, x: Array, masks: Masks | None = None) -> tuple[list[Array], list[Array]]:
-        """a[0..L-1] followed by z[L], and each hidden layer's f'(z)."""
-        weights, biases = self.architecture.split(self.slots[0])
-        a, slopes = [x], []
-        for layer, unit in enumerate(self.architecture.hidden):
-            known = {Z: a[-1] @ weights[layer].T + biases[layer]}
-            if masks and masks.rates[layer]:
-                unit, known = unit.dropped, known | self._dropout(masks, layer)
-            value, slope = self._compute([unit.value, unit.slope], known)
-            a.append(value)
-            slopes.append(slope)
-        return [*a, a[-1] @ weights[-1].T + biases[-1]], slopes
-
-    def backpropagate(self, data: Data, masks: Masks | None = None) -> Trace:
-        weights, _ = self.architecture.split(self.slots[0])
-        (*a, z), slopes = self.feed_forward(self._inputs(data), masks)
-        head = self.architecture.head
-        # Equation 1: delta[L] = dC_x/da[L] * f'(z[L])
-        output, cost, delta = self._compute([head.output, head.cost, head.delta], {Z: z, Y: self._targets(data)})
-        deltas = [delta]
-        for w, slope in zip(weights[:0:-1], slopes[::-1], strict=True):
-            # Equation 2: delta[l] = (W[l+1]^T delta[l+1]) * f'(z[l])
-            deltas.insert(0, (deltas[0] @ w) * slope)
-        return Trace(cost[:, 0], [*a, output], deltas)
-
     @np.errstate(all="ignore")  # an overflow shows in the result
+    def backpropagate(
+        self, data: Data, goal: Goal, masks: Masks | None = None, gradient: Array = None, scale: float = 1.0
+    ) -> Backpropagation:
+        """One pass over all of `data`. It adds the gradient of `scale * sum(weight * C_x)` to any `gradient`."""
+        data = self._move(data)
+        done = Backpropagation(self.slots[0], data, masks)
+        factor = scale if data.weight is None else scale * data.weight[:, None]
+        for stage in lower(self.architecture, goal):
+            done.run(stage, gradient, factor)
+        return done
+
     def summed_gradient(self, data: Data, scale: float, masks: Masks | None = None) -> tuple[float, Array]:
         """As `gradient`, but with any dropout, and left on the device."""
-        cost, flat = 0.0, self.xp.zeros_like(self.slots[0])
+        cost, flat, goal = 0.0, self.xp.zeros_like(self.slots[0]), Goal(True, masks.rates if masks else ())
         for first, chunk in self._chunks(data):
-            costs, a, deltas = self.backpropagate(chunk, masks and masks.rows(first, chunk.x.shape[0]))
-            cost += scale * self._total(costs, chunk)
-            factor = scale if chunk.weight is None else scale * chunk.weight[:, None]
-            for dw, db, a_in, delta in zip(*self.architecture.split(flat), a, deltas, strict=False):
-                delta = delta * factor
-                dw += delta.T @ a_in  # Equation 3: dC/dW[l] = sum_x delta[l] a[l-1]^T
-                db += delta.sum(axis=0)  # Equation 4: dC/db[l] = sum_x delta[l]
+            done = self.backpropagate(chunk, goal, masks and masks.rows(first, chunk.x.shape[0]), flat, scale)
+            cost += scale * self._total(done.costs, chunk)
         return cost, flat
+
+    @np.errstate(all="ignore")
+    def backward(self, data: Data, inputs: bool) -> tuple[Array, Array | None]:
+        flat, by_input = self.xp.zeros_like(self.slots[0]), []
+        for _, chunk in self._chunks(data):
+            done = self.backpropagate(chunk, Goal(backward=True, given=True, inputs=inputs), None, flat)
+            if inputs:
+                by_input.append(done.by_input if chunk.weight is None else done.by_input * chunk.weight[:, None])
+        found = flat, self.xp.concatenate(by_input) if inputs else None
+        return found if on_gpu(data.x) else (to_host(found[0]), to_host(found[1]))
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         cost, flat = self.summed_gradient(data, scale)
@@ -99,14 +57,13 @@ class ArrayEngine(Engine):
 
     @np.errstate(all="ignore")
     def forward(self, data: Data) -> tuple[float, Array]:
-        head, cost = self.architecture.head, 0.0
+        cost = 0.0
         outputs = (self.xp if on_gpu(data.x) else np).empty((data.x.shape[0], self.architecture.sizes[-1]), self.dtype)
         for first, chunk in self._chunks(data):
-            z = self.feed_forward(self._inputs(chunk))[0][-1]
-            (output,) = self._compute([head.output], {Z: z})
-            outputs[first : first + len(z)] = output if on_gpu(outputs) else to_host(output)
+            done = self.backpropagate(chunk, Goal())
+            outputs[first : first + len(done.outputs)] = done.outputs if on_gpu(outputs) else to_host(done.outputs)
             if data.y is not None:
-                cost += self._total(self._compute([head.cost], {Z: z, Y: self._targets(chunk)})[0][:, 0], chunk)
+                cost += self._total(done.costs, chunk)
         return cost, outputs
 
     @np.errstate(all="ignore")
@@ -166,7 +123,7 @@ class ArrayEngine(Engine):
     def check_inputs(self, data: Data, group: ProcessGroup | None) -> None:
         mine = share(data.x.shape[0], group)
         for _, chunk in self._chunks(data.rows(slice(mine.start, mine.stop)) if group else data):
-            self._inputs(chunk)
+            scaled_inputs(chunk, self.dtype)
 
     def _chunks(self, data: Data) -> Iterator[tuple[int, Data]]:
         rows = max(1, CHUNK_VALUES // sum(self.architecture.sizes))
@@ -181,36 +138,6 @@ class ArrayEngine(Engine):
         return data._replace(x=x, y=y, weight=weight)
 
     @np.errstate(all="ignore")
-    def _inputs(self, data: Data) -> Array:
-        x = data.x
-        if data.scaling is not None:
-            centre, factor = self.xp.asarray(data.scaling)
-            x = (x - centre) * factor
-        x = x.astype(self.dtype, copy=False)
-        if not self.xp.isfinite(x).all():
-            raise NonFiniteInputError
-        return x
-
-    def _targets(self, data: Data) -> Array:
-        y = data.y if data.y.ndim == 2 else data.y[:, None] == self.xp.arange(self.architecture.sizes[-1])
-        return y.astype(self.dtype) * data.y_scale + data.y_shift
-
-    def _dropout(self, masks: Masks, layer: int) -> dict[Expr, Array]:
-        rate = masks.rates[layer]
-        place = counters.words({counters.KEY: masks.key, counters.STEP: masks.step, counters.LAYER: layer})
-        place[counters.POSITION] = self.xp.asarray(masks.positions, np.uint32)[:, None]
-        return {
-            counters.ROW_KEY: on_arrays([counters.DROPOUT_ROW_KEY], place, self.dtype)[0],
-            counters.UNIT: self.xp.arange(self.architecture.sizes[layer + 1], dtype=np.uint32),
-            counters.THRESHOLD: np.uint32(counters.dropout_threshold(rate)),
-            DROPOUT_SCALE: self.dtype.type(1 / (1 - rate)),
-        }
-
-    def _compute(self, formulas: Sequence[Expr], known: dict[Expr, Array]) -> list[Array]:
-        """The formulas' values, each in the shape of z even if it is constant along a row."""
-        values = on_arrays(formulas, known, self.dtype)
-        return [self.xp.broadcast_to(self.xp.asarray(value), known[Z].shape) for value in values]
-
     def _total(self, costs: Array, data: Data) -> float:
         return float((costs if data.weight is None else costs * data.weight).sum(dtype=np.float64))
 
@@ -218,13 +145,13 @@ class ArrayEngine(Engine):
         return float(self.xp.square(array, dtype=np.float64).sum())
 
 
-@np.errstate(all="ignore")
 def trace_rows(architecture: Architecture, flat: HostArray, data: Data) -> tuple[list[Array], list[Array], Array]:
-    """Each row's activations, deltas and dC_x/dx, computed where `data.x` lies. All is stored, so nothing is fused."""
+    """Each row's a[0..L], delta[1..L] and dC_x/dx, computed where `data.x` lies. All is stored, so nothing is fused."""
     engine = ArrayEngine(architecture, namespace(data.x))
     engine.write(0, flat)
-    _, activations, deltas = engine.backpropagate(engine._move(data))
-    by_input = deltas[0] @ architecture.split(engine.slots[0])[0][0]
-    if data.scaling is not None:
-        by_input *= engine.xp.asarray(data.scaling[1])
-    return [a.copy() for a in activations], [delta.copy() for delta in deltas], by_input
+    done = engine.backpropagate(data, Goal(backward=True, inputs=True))
+    a, deltas = (
+        [done.values[Tensor(role, layer, width)].copy() for layer, width in enumerate(architecture.sizes)]
+        for role in ("a", "delta")
+    )
+    return [*a[:-1], done.outputs.copy()], deltas[1:], done.by_input

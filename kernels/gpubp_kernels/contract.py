@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, HostArray, to_host
 from gpubp_kernels.counters import row_order
-from gpubp_kernels.formulas import Head, Unit, UpdateRule
+from gpubp_kernels.formulas import UpdateRule
 
 INPUT_DTYPES = frozenset(map(np.dtype, (np.float16, np.float32, np.float64, np.uint8)))
 CLIP_EPSILON = 1e-6  # as in PyTorch: the gradient is multiplied by min(1, clip / (norm + CLIP_EPSILON))
@@ -22,59 +19,6 @@ CLIP_EPSILON = 1e-6  # as in PyTorch: the gradient is multiplied by min(1, clip 
 
 class NonFiniteInputError(ValueError):
     """Some element of `Data.x`, once scaled and converted, is NaN or infinite. The caller finds out which."""
-
-
-class Parameter(NamedTuple):
-    """One tensor's place in a flat vector. Parameters, gradients and optimizer moments all have this layout."""
-
-    name: str  # as in a model file
-    shape: tuple[int, ...]
-    offset: int
-    penalised: bool
-
-    @property
-    def end(self) -> int:
-        return self.offset + math.prod(self.shape)
-
-    def view(self, flat: Array) -> Array:
-        return flat[self.offset : self.end].reshape(self.shape)
-
-
-@dataclass(frozen=True)
-class Architecture:
-    sizes: tuple[int, ...]
-    hidden: tuple[Unit, ...]
-    head: Head
-    precision: str  # "float32", "float64", "tf32" or "bf16"
-
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of parameters, sums and results."""
-        return np.dtype(np.float64 if self.precision == "float64" else np.float32)
-
-    @cached_property
-    def parameters(self) -> tuple[Parameter, ...]:
-        """The parameter table: W[1], b[1], W[2], b[2], ..., with no gaps. Weights are (n_out, n_in)."""
-        table, offset = list[Parameter](), 0
-        for layer, (n_in, n_out) in enumerate(pairwise(self.sizes)):
-            weight = Parameter(f"layers.{layer}.weight", (n_out, n_in), offset, penalised=True)
-            bias = Parameter(f"layers.{layer}.bias", (n_out,), weight.end, penalised=False)
-            table += weight, bias
-            offset = bias.end
-        return tuple(table)
-
-    @cached_property
-    def n_parameters(self) -> int:
-        return self.parameters[-1].end
-
-    def split(self, flat: Array) -> tuple[list[Array], list[Array]]:
-        """Views of each layer's weights, and of each layer's biases."""
-        views = [parameter.view(flat) for parameter in self.parameters]
-        return views[0::2], views[1::2]
-
-    def penalised(self, flat: Array) -> list[Array]:
-        """Views of the tensors that the L2 penalty counts."""
-        return [parameter.view(flat) for parameter in self.parameters if parameter.penalised]
 
 
 class Data(NamedTuple):
@@ -236,3 +180,10 @@ class Engine(ABC):
     @abstractmethod
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         """`scale * sum(weight * C_x)` and its flat gradient. `data` is as for `forward`."""
+
+    def backward(self, data: Data, inputs: bool) -> tuple[Array, Array | None]:
+        """With d as `data.y`, the flat gradient of sum(weight * d * a[L]), and if asked its gradient by each row of x.
+
+        Both lie where `data.x` does. `data` is as for `forward`.
+        """
+        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The three kinds of formula that an engine runs, as lowered expressions over the variables named here."""
+"""The kinds of formula that an engine runs, as lowered expressions over the variables named here."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from gpubp_kernels.symbolic.interpret import on_arrays
 from gpubp_kernels.symbolic.rewrite import lower, stabilise
 
 Z, A, Y = variable("z"), variable("a"), variable("y")
+DELTA = variable("delta")  # the gradient of the cost by a row formula's value
 DROPOUT_SCALE = variable("dropout_scale")  # 1 / (1 - dropout rate)
 W, G = variable("w"), variable("g")  # a parameter, and the whole objective's gradient by it
 _T, _RATE = variable("t"), variable("rate")
@@ -28,6 +29,7 @@ class Unit:
     `slope_from_value` is f' of A = f(Z), where the formula allows that: then only A need be kept for the way back.
     """
 
+    written: Expr  # f as it was given, for exporters
     value: Expr
     slope: Expr
     slope_from_value: Expr | None
@@ -41,31 +43,58 @@ class Unit:
         else:  # a dropped unit cannot be told from one whose value is 0
             from_value = None
         value, slope = (apply("where", KEPT, f * DROPOUT_SCALE, 0) for f in (self.value, self.slope))
-        return Unit(value, slope, from_value)
+        return Unit(self.written, value, slope, from_value)
 
 
 @cache
-def unit(value: Expr) -> Unit:
-    value = stabilise(value)
+def unit(written: Expr) -> Unit:
+    value = stabilise(written)
     slope = partial(value, Z)
     from_value = substitute(slope, {value: A})
-    return Unit(lower(value), lower(slope), None if depends_on(from_value, {Z}) else lower(from_value))
+    return Unit(written, lower(value), lower(slope), None if depends_on(from_value, {Z}) else lower(from_value))
+
+
+@dataclass(frozen=True, eq=False)
+class RowFormula:
+    """A function of one row of Z, which may reduce along the row, and of `parameters` that are vectors like the row.
+
+    The derivatives also read DELTA. They compute the row's reductions again, so only Z need be kept for the way back.
+    """
+
+    written: Expr
+    parameters: tuple[Expr, ...]
+    value: Expr
+    by_input: Expr  # dC_x/dz
+    by_parameters: tuple[Expr, ...]  # this row's term in each one's gradient
+
+
+@cache
+def row_formula(written: Expr, parameters: tuple[Expr, ...] = ()) -> RowFormula:
+    pulled_back = apply("sum", DELTA * stabilise(written))
+    by_input, *by_parameters = (lower(row_gradient(pulled_back, symbol)) for symbol in (Z, *parameters))
+    return RowFormula(written, parameters, lower(written), by_input, tuple(by_parameters))
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
     """The output layer's activation with the cost, on one row of Z and Y. They may hold reductions along the row."""
 
+    written: Expr  # the activation as it was given
     output: Expr  # a[L]
     cost: Expr  # C_x, one value per row
     delta: Expr  # dC_x/dz
+
+    @property
+    def given(self) -> Head:
+        """The same output, with Y as the gradient by it."""
+        return head(self.written, apply("sum", A * Y))
 
 
 @cache
 def head(output: Expr, cost: Expr) -> Head:
     """Join an `output` of Z to a `cost` of A and Y."""
     cost = stabilise(substitute(cost, {A: output}))
-    return Head(lower(output), lower(cost), lower(row_gradient(cost, Z)))
+    return Head(output, lower(output), lower(cost), lower(row_gradient(cost, Z)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """One kernel of the backward pass on its own, for timing. Training does not use this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Literal
 
@@ -16,6 +16,7 @@ from gpubp_kernels.cuda.feed import feed_for
 from gpubp_kernels.cuda.plans.base import Epilogue
 from gpubp_kernels.cuda.program import Program
 from gpubp_kernels.cuda.trial import Form, Task
+from gpubp_kernels.lowering import DenseBackward, Goal, OuterProduct, Stage, lower
 
 KernelName = Literal["delta", "gradient"]
 Repeat = Callable[[int], None]
@@ -41,28 +42,34 @@ def isolate(engine: Engine, name: KernelName, layer: int, data: Data, steps: Ste
 
 
 def _on_arrays(engine: ArrayEngine, name: KernelName, layer: int, data: Data, steps: Steps) -> Repeat:
-    split, device = engine.architecture.split, data.x.device if on_gpu(data.x) else nullcontext()
+    device, goal = data.x.device if on_gpu(data.x) else nullcontext(), Goal(backward=True)
+    stage = _find(lower(engine.architecture, goal), name, layer)
     with device:
-        _, a, deltas = engine.backpropagate(data)
-        weights, slopes = split(engine.slots[0])[0], engine.feed_forward(a[0])[1]
+        done = engine.backpropagate(data, goal)
 
-    def delta() -> Array:
-        return (deltas[layer + 1] @ weights[layer + 1]) * slopes[layer]
-
-    def gradient() -> Array:
-        for part, g in enumerate((deltas[layer].T @ a[layer], deltas[layer].sum(axis=0))):
-            _, *updated = steps.rule.apply(
-                g, [split(slot)[part][layer] for slot in engine.slots], steps.coefficients[0]
-            )
+    def once() -> Array:
+        if isinstance(stage, DenseBackward):
+            done.run(stage)
+            return done.values[stage.then.delta]
+        (_, weight, bias), delta = stage.block, done.values[stage.delta]
+        outer = [(weight, delta.T @ done.values[stage.a_in])] if weight and stage.a_in else []
+        for parameter, g in *outer, (bias, delta.sum(axis=0)):
+            _, *updated = steps.rule.apply(g, [parameter.view(slot) for slot in engine.slots], steps.coefficients[0])
         return updated[0]
 
     def repeat(count: int) -> None:
         with device:
             for _ in range(count):
-                result = delta() if name == "delta" else gradient()
+                result = once()
             to_host(result[:1])
 
     return repeat
+
+
+def _find(stages: Sequence[Stage], name: KernelName, layer: int) -> DenseBackward | OuterProduct:
+    if name == "delta":
+        return next(s for s in stages if isinstance(s, DenseBackward) and s.then.delta.layer == layer + 1)
+    return next(s for s in stages if isinstance(s, OuterProduct) and s.delta.layer == layer + 1)
 
 
 def _on_a_plan(engine: CudaEngine, name: KernelName, layer: int, data: Data, steps: Steps) -> Repeat:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, HostArray
-from gpubp_kernels.contract import Architecture, Data, Engine, NonFiniteInputError, ProcessGroup, Steps, share
+from gpubp_kernels.contract import Data, Engine, NonFiniteInputError, ProcessGroup, Steps, share
 from gpubp_kernels.cpu import host, plan, ranks
 from gpubp_kernels.cpu.jobs import JobKind, Runner
 from gpubp_kernels.cpu.memory import PanelLayout

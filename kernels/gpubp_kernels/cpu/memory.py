@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import HostArray
-from gpubp_kernels.contract import Architecture
 from gpubp_kernels.cpu.host import Target
 from gpubp_kernels.cpu.plan import Choice, cuts, panel_columns, round_up
 from gpubp_kernels.cpu.records import (

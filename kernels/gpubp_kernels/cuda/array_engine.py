@@ -1,8 +1,9 @@
 """The array engine on one particular GPU."""
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.array_engine import ArrayEngine
 from gpubp_kernels.backend import Array, HostArray
-from gpubp_kernels.contract import Architecture, Data, ProcessGroup, Steps
+from gpubp_kernels.contract import Data, ProcessGroup, Steps
 from gpubp_kernels.cuda.gpu import Gpu
 
 
@@ -37,3 +38,7 @@ class GpuArrayEngine(ArrayEngine):
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         with self._selected():
             return super().gradient(data, scale)
+
+    def backward(self, data: Data, inputs: bool) -> tuple[Array, Array | None]:
+        with self._selected():
+            return super().backward(data, inputs)

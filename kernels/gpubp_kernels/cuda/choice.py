@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from gpubp_kernels.contract import Architecture
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.cuda.layout import BLOCK, PaddedLayout, ceil_div, round_up
 from gpubp_kernels.formulas import Unit
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, HostArray, is_sparse, on_gpu
 from gpubp_kernels.contract import (
-    Architecture,
     Data,
     Engine,
     NonFiniteInputError,

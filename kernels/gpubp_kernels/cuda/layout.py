@@ -2,8 +2,8 @@
 
 from itertools import accumulate, pairwise
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, namespace
-from gpubp_kernels.contract import Architecture
 
 BLOCK = 16  # widths are padded with zeros to a multiple of this, which tensor cores and vector accesses need
 ALIGNMENT = 128  # in values: each array starts at a multiple of 256 bytes, as cuBLASLt assumes

@@ -15,8 +15,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpubp_kernels.array_engine import ArrayEngine, Masks
+from gpubp_kernels.array_engine import ArrayEngine
 from gpubp_kernels.backend import HostArray
+from gpubp_kernels.backpropagation import Masks
 from gpubp_kernels.contract import CLIP_EPSILON, Data, Steps
 from gpubp_kernels.cuda import sweeps, trial
 from gpubp_kernels.cuda.choice import TENSOR_PLANS

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, HostArray
-from gpubp_kernels.contract import Architecture
 from gpubp_kernels.cuda import cublaslt
 from gpubp_kernels.cuda.gpu import Gpu
 from gpubp_kernels.cuda.interrupts import uninterrupted

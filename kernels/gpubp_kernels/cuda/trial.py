@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import HostArray, is_sparse
-from gpubp_kernels.contract import Architecture, Data, Steps
+from gpubp_kernels.contract import Data, Steps
 from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.interrupts import uninterrupted
 from gpubp_kernels.cuda.state import DeviceState

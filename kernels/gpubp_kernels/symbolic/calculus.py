@@ -83,10 +83,18 @@ def _row_sum(term: Expr) -> Expr:
     """sum(term), with factors that are constant along the row taken outside, which saves kernels a sweep."""
     if term.is_constant(0):
         return term
+    outside, inside = _factors(term)
+    return outside * apply("sum", inside)
+
+
+def _factors(term: Expr) -> tuple[Expr, Expr]:
+    """Two whose product is `term`, of which the first is constant along the row."""
+    if not varies_along_row(term):
+        return term, constant(1)
     if term.op == "negative":
-        return -_row_sum(term.args[0])
+        outside, inside = _factors(term.args[0])
+        return -outside, inside
     if term.op == "multiply":
-        for factor, rest in (term.args, term.args[::-1]):
-            if not varies_along_row(factor):
-                return factor * _row_sum(rest)
-    return apply("sum", term)
+        left, right = map(_factors, term.args)
+        return left[0] * right[0], left[1] * right[1]
+    return constant(1), term
