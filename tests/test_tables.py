@@ -231,7 +231,7 @@ def test_constant_huge_and_tiny_columns():
 
 def test_a_sparse_encoding_holds_the_dense_one(monkeypatch):
     table = from_frame({"town": [f"t{row % 25}" for row in range(100)], "x": [1, 0] * 50, "y": range(100)})
-    fitted, _, values = encoder.TableEncoder.fitted(table, "y", np.arange(100), {}, None, True)
+    fitted, _, values = encoder.TableEncoder.fitted(table, "y", np.arange(100), {}, True)
     dense = fitted.matrix(values)
     monkeypatch.setattr(encoder, "_DENSE_VALUES", 0)
     np.testing.assert_array_equal(fitted.matrix(values).toarray(), dense)

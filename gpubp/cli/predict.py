@@ -42,21 +42,21 @@ def run(args: argparse.Namespace) -> None:
     predictor, keep = Predictor.load(args.model, args.device, autotune=args.autotune), files.columns(args.keep)
     if args.probabilities:
         predictor.require_probabilities()
-    loaded = predictor.read(args.data, Hints(**files.reading(args), verbatim=tuple(keep), every_row=True))
+    data = predictor.read(args.data, Hints(**files.reading(args), verbatim=tuple(keep), every_row=True))
     kept: dict[str, Cells] = {}
     for wanted in keep:
-        if not isinstance(loaded.data, Table):
+        if not isinstance(data, Table):
             raise ValueError("--keep copies a table's columns, and this data is no table")
-        name = loaded.data.column_name(wanted)
-        kept[name] = loaded.data.columns[name]
+        name = data.column_name(wanted)
+        kept[name] = data.columns[name]
     separator = "\t" if suffixes.endswith((".tsv", ".tab")) else ","
-    blocks = _blocks(predictor, predictor.outputs(loaded), kept, args.probabilities, separator)
+    blocks = _blocks(predictor, predictor.outputs(data), kept, args.probabilities, separator)
     if args.out:
         payload = b"".join(block.encode() for block in blocks)
         model_file.write_atomically(
             args.out, gzip.compress(payload, 3) if args.out.lower().endswith(".gz") else payload
         )
-        print(f"{counted(len(loaded.data), 'row')} written to {args.out}", file=sys.stderr)
+        print(f"{counted(len(data), 'row')} written to {args.out}", file=sys.stderr)
     elif sys.stdout.isatty():
         sys.stdout.writelines("\n".join(map(printable, block.split("\n"))) for block in blocks)
     else:

@@ -14,7 +14,7 @@ from gpubp.arguments import whole
 from gpubp.data import inputs
 from gpubp.network import Network
 from gpubp.tabular.columns.numbers import describe_strays, read_numbers
-from gpubp.tabular.columns.table import Table, counted, listed, quoted
+from gpubp.tabular.columns.table import Cells, Table, counted, quoted
 from gpubp.tabular.examples import Examples
 from gpubp.tabular.readers import Arrays, TableOrArrays
 from gpubp_kernels.backend import is_sparse
@@ -47,26 +47,37 @@ class MatrixEncoder:
     def data_width(self) -> int:
         return self.width + self.empty
 
-    def by_name(self, table: Table) -> Table:
-        """Select the input columns by name, in the order of training."""
-        if missing := [name for name in self.names if name not in table.columns]:
-            raise ValueError(f"the table lacks the column{'s' * (len(missing) > 1)} {listed(missing)}")
-        for name in filter(table.namesakes, self.names):
-            raise ValueError(f"the table has more than one column named {quoted(name)}; rename or remove the others")
-        return Table({name: table.columns[name] for name in self.names})
-
-    def aligned(self, data: TableOrArrays) -> Arrays:
-        """Convert to `Arrays`. A table or matrix has the input columns in order, and may have the target column too."""
+    def aligned(self, data: TableOrArrays, target: str) -> Arrays:
+        """Convert to `Arrays`. A table or a matrix may hold the targets too."""
         if isinstance(data, Arrays):
             return data.split(self.target_column) if data.alone and data.x.shape[1] == self.data_width + 1 else data
-        columns = list(data.columns.items())
-        y = columns.pop(self.target_column)[1] if len(columns) == self.data_width + 1 else None
+        columns, y = self._matched(data, target)
         x = np.empty((len(data), len(columns)))
-        for j, (name, cells) in enumerate(columns):
+        for j, (name, cells) in enumerate(columns.items()):
             x[:, j] = read_numbers(name, cells).values
             if len(gaps := np.flatnonzero(np.isnan(x[:, j]))):
                 raise ValueError(f"column {quoted(name)} must hold numbers, but has {describe_strays(cells, gaps)}")
-        return Arrays(x, y)
+        return Arrays(x, y=y if data.y is None else data.y)
+
+    def _matched(self, table: Table, target: str) -> tuple[dict[str, Cells], Cells | None]:
+        """The input columns in order, and the target's. With a header, the target is found only by name."""
+        columns, extra = dict(table.columns), len(table.columns) - self.data_width
+        if not table.has_header:
+            return columns, columns.pop(list(columns)[self.target_column]) if extra == 1 else None
+        if self.names:
+            columns = table.select(self.names)
+            for name in filter(table.namesakes, self.names):
+                raise ValueError(
+                    f"the table has more than one column named {quoted(name)}; rename or remove the others"
+                )
+            return columns, table.columns.get(target)
+        y = columns.pop(target, None) if extra else None
+        if len(columns) != self.data_width:
+            raise ValueError(
+                f"the model takes {counted(self.data_width, 'unnamed column')} in order, and the target as "
+                f"{quoted(target)}; the table has {len(columns):,} besides that"
+            )
+        return columns, y
 
     def encode(self, data: Arrays) -> Any:
         x = self._libsvm(data.x) if data.libsvm else data.x.reshape(len(data), math.prod(data.x.shape[1:]))

@@ -17,16 +17,15 @@ from gpubp.errors import OutputOverflowError
 from gpubp.extras import require
 from gpubp.network import Network
 from gpubp.state import blaming
-from gpubp.tabular import bounds, copies, holdout, target
+from gpubp.tabular import bounds, copies, holdout, readers, target
 from gpubp.tabular.advice import option
 from gpubp.tabular.columns.encoder import TableEncoder
 from gpubp.tabular.columns.numbers import describe_strays
-from gpubp.tabular.columns.table import Cells, Table, counted, quoted
+from gpubp.tabular.columns.table import Table, counted, quoted
 from gpubp.tabular.examples import Examples
 from gpubp.tabular.holdout import Seen
-from gpubp.tabular.loading import Loaded, load_data
 from gpubp.tabular.matrix import MatrixEncoder
-from gpubp.tabular.readers import Arrays, Hints
+from gpubp.tabular.readers import Arrays, Hints, TableOrArrays
 from gpubp.tabular.recipe import Recipe, checked
 from gpubp.tabular.report import Report, Score
 from gpubp.tabular.target import Classes, TargetSpec, Values, as_probabilities
@@ -112,19 +111,20 @@ class Predictor:
         verbatim = (*given.verbatim, *codes, *moved)
         return replace(given, names=names, width=width, verbatim=verbatim, as_version_1=self.encoder.as_version_1)
 
-    def read(self, data: Any, hints: Hints) -> Loaded:
-        return load_data(data, self.hints(hints), test_only=True)[-1]
+    def read(self, data: Any, hints: Hints) -> TableOrArrays:
+        return readers.read(data, self.hints(hints), test_only=True)[-1]
 
-    def outputs(self, loaded: Loaded) -> Iterator[HostArray]:
+    def outputs(self, data: TableOrArrays) -> Iterator[HostArray]:
         """The network's outputs, in chunks of consecutive rows. There is always at least one chunk."""
-        examples, _, table = self._encode(loaded)
+        examples, data = self._encode(data)
 
         def describe(row: int, column: int, value: float) -> str:
-            if isinstance(self.encoder, MatrixEncoder):
-                column = self.encoder.in_use[column] if self.encoder.in_use else column
-                return f"column {column} has {value:g} in row {row}, counting from 0"
-            name = self.encoder.features[column].name
-            return f"column {quoted(name)} has {describe_strays(table[name], np.array([row]))}"
+            if isinstance(data, Table):
+                name, cells = list(data.columns.items())[column]
+                return f"column {quoted(name)} has {describe_strays(cells, np.array([row]))}"
+            if isinstance(self.encoder, MatrixEncoder) and self.encoder.in_use:
+                column = self.encoder.in_use[column]
+            return f"column {column} has {value:g} in row {row}, counting from 0"
 
         if self.bounds is not None:
             bounds.warn_if_far(self.bounds, examples.columns(), describe)
@@ -147,40 +147,26 @@ class Predictor:
     def _answers(self, outputs: Iterator[HostArray]) -> HostArray:
         return np.concatenate([self.target.answers(piece, self.network.cost) for piece in outputs])
 
-    def examples(self, loaded: Loaded) -> Examples:
+    def examples(self, data: TableOrArrays) -> Examples:
         """The rows that have a target."""
-        examples, cells, _ = self._encode(loaded)
-        if cells is None:
+        examples, data = self._encode(data)
+        if data.y is None:
             raise ValueError(f"the data lacks the target, {quoted(self.target.name)}")
-        y, present = self.target.read(cells)
+        y, present = self.target.read(data.y)
         return examples._replace(y=y).take(rows_with_target(self.target.name, present))
 
-    def _encode(self, loaded: Loaded) -> tuple[Examples, Cells | HostArray | None, dict[str, Cells]]:
-        """The inputs; the targets, if the data has them; and a table's columns under the model's names."""
-        data, name, y = loaded.data, self.target.name, loaded.beside.y if loaded.beside else None
+    def _encode(self, data: TableOrArrays) -> tuple[Examples, TableOrArrays]:
+        """The inputs, without targets; and `data` as the encoder has aligned it."""
         for note in data.notes:
             warnings.warn(note, stacklevel=4)
-        if isinstance(self.encoder, MatrixEncoder):
-            if isinstance(data, Table) and data.has_header and self.encoder.names:
-                data, y = self.encoder.by_name(data), data.columns.get(name) if y is None else y
-            elif isinstance(data, Table) and data.has_header:  # with a header, the target is found only by name
-                others = {other: cells for other, cells in data.columns.items() if other != name}
-                if len(data.columns) != self.encoder.data_width:
-                    data, y = Table(others), data.columns.get(name) if y is None else y
-                if len(data.columns) != self.encoder.data_width:
-                    raise ValueError(
-                        f"the model takes {counted(self.encoder.data_width, 'unnamed column')} in order, and the "
-                        f"target as {quoted(name)}; the table has {len(others):,} besides that"
-                    )
-            x = self.encoder.encode(data := self.encoder.aligned(data))
-            return Examples(x, np.broadcast_to(0, len(data))), data.y if y is None else y, {}
+        encoder, no_targets = self.encoder, np.broadcast_to(0, len(data))
+        if isinstance(encoder, MatrixEncoder):
+            data = encoder.aligned(data, self.target.name)
+            return Examples(encoder.encode(data), no_targets), data
         if isinstance(data, Arrays):
             raise ValueError("the model was trained on a table, so it needs one: a data frame, a dict or a file")
-        table = self.encoder.aligned(data, name)
-        values = self.encoder.read(table, loaded.dates)
-        x, cells = self.encoder.matrix(values), self.encoder.cells(values)
-        examples = Examples(x, np.broadcast_to(0, len(data)), cells=cells)
-        return examples, table.columns.get(name) if y is None else y, table.columns
+        values = encoder.read(data := encoder.aligned(data, self.target.name))
+        return Examples(encoder.matrix(values), no_targets, cells=encoder.cells(values)), data
 
     def unseen(self, examples: Examples) -> tuple[Examples, bool]:
         """The rows that a score may count, and whether they are known not to have been trained on."""

@@ -16,11 +16,10 @@ from gpubp.tabular.columns.inference import Column
 from gpubp.tabular.columns.table import Cells, Table, counted, find_column, is_missing, listed, quoted, unique_names
 from gpubp.tabular.examples import Examples
 from gpubp.tabular.holdout import Seen
-from gpubp.tabular.loading import Loaded
 from gpubp.tabular.matrix import MatrixEncoder
 from gpubp.tabular.predictor import Encoder, Predictor, rows_with_target
-from gpubp.tabular.readers import Arrays
-from gpubp.tabular.target import Classes, TargetSpec, Values, infer_task
+from gpubp.tabular.readers import Arrays, TableOrArrays
+from gpubp.tabular.target import Classes, TargetSpec, Values, as_labels, infer_task
 from gpubp_kernels.backend import HostArray
 
 
@@ -53,19 +52,17 @@ def _split(target: TargetSpec, y: HostArray, share: float | None, seed: int, gro
 
 
 def for_new_model(
-    loaded: Loaded,
+    data: TableOrArrays,
     wanted: str | int | None,
     task: str | None,
     uses: Mapping[str, Sequence[str | int]],
     share: float | None,
     seed: int,
-    from_file: bool,
 ) -> Prepared:
     """Choose the task, split the rows, and fit the encoders on the training rows.
 
     `uses` gives the columns that the user wants "left out", or read as "category" or "number".
     """
-    data = loaded.data
     for note in data.notes:
         warnings.warn(note, stacklevel=3)
     if len(data) < 2:
@@ -74,8 +71,7 @@ def for_new_model(
     if isinstance(data, Arrays) and data.alone:
         column, wanted = target_column(data.x.shape[1], wanted), None
         data = data.split(column)
-    name, cells = _target_cells(loaded._replace(data=data), wanted)
-    source = loaded.beside or data  # of the targets
+    name, cells = _target_cells(data, wanted)
     forced = {}
     if isinstance(data, Table):
         forced = {data.column_name(column): use for use, columns in uses.items() for column in columns}
@@ -84,14 +80,13 @@ def for_new_model(
                 f"more than one column is named {quoted(data.written[name])}, as the target is: rename the others, "
                 f"or leave out {listed(twins)} with {option('ignore')}"
             )
-        from_file = from_file and not data.typed
     reason, as_categories = "as asked", forced.get(name) == "category"
     if task is None and forced.get(name) in ("category", "number"):
         task = "classification" if as_categories else "regression"
     elif task is None:
-        task, reason = infer_task(name, cells, isinstance(source, Arrays) and source.labelled)
-    literal = as_categories or not from_file or isinstance(source, Arrays) or bool(source.columns[name].declared)
-    target = _classes(name, cells, from_file, literal, reason) if task == "classification" else Values.of(name, cells)
+        task, reason = infer_task(name, cells, data.labelled)
+    classify = task == "classification"
+    target = _classes(name, as_labels(cells), data, as_categories, reason) if classify else Values.of(name, cells)
     y, present = target.read(cells)
     rows = rows_with_target(name, present)
     y = y if len(rows) == len(data) else y[rows]
@@ -103,10 +98,8 @@ def for_new_model(
         training = _split(target, y, share, seed, copies.find(examples).groups if share != 0 else None)
         return Prepared(arrays, target, reason, [], matrix.is_image(data, everything.in_memory().x), examples, training)
 
-    straight = isinstance(target, Values)
-
     def fitted(training: HostArray) -> tuple[TableEncoder, list[Column], list[HostArray], Examples]:
-        encoder, columns, values = TableEncoder.fitted(data, name, rows[training], forced, loaded.dates, straight)
+        encoder, columns, values = TableEncoder.fitted(data, name, rows[training], forced, straight=not classify)
         values = values if len(rows) == len(data) else [column[rows] for column in values]
         return encoder, columns, values, copies.hashed(Examples(None, y, cells=encoder.cells(values)))
 
@@ -136,31 +129,31 @@ def target_column(width: int, wanted: str | int | None) -> int:
     return -1 if position else 0
 
 
-def _target_cells(loaded: Loaded, wanted: str | int | None) -> tuple[str, Cells | HostArray]:
-    data = loaded.beside or loaded.data
-    if isinstance(data, Table):
+def _target_cells(data: TableOrArrays, wanted: str | int | None) -> tuple[str, Cells | HostArray]:
+    if isinstance(data, Table) and data.y_name is None:
         name = list(data.columns)[-1] if wanted is None else data.column_name(wanted)
         return name, data.columns[name]
     if data.y is None:
         raise ValueError(f"the data has inputs, but no targets{'' if wanted is None else f' named {quoted(wanted)}'}")
-    warn_if_unused(wanted, data)
-    if isinstance(table := loaded.data, Table):
-        name, twin = unique_names([*table.columns, loaded.name])[-1], table.columns.get(loaded.name)
-        if twin and isinstance(data.y, Cells) and all(twin.text(row) == data.y.text(row) for row in range(len(twin))):
-            raise ValueError(f"the targets are also among the inputs, as the column {quoted(loaded.name)}; drop it")
-        return name, data.y
-    return Path(wanted).name.removesuffix(".npy") if isinstance(wanted, str) and data.named else "y", data.y
+    if isinstance(data, Arrays) and data.named:
+        return Path(wanted).name.removesuffix(".npy") if isinstance(wanted, str) else "y", data.y
+    warn_if_unused(wanted)
+    if isinstance(data, Arrays):
+        return "y", data.y
+    twin = data.columns.get(name := data.y_name or "y")
+    if twin and isinstance(data.y, Cells) and all(twin.text(row) == data.y.text(row) for row in range(len(twin))):
+        raise ValueError(f"the targets are also among the inputs, as the column {quoted(name)}; drop it")
+    return unique_names([*data.columns, name])[-1], data.y
 
 
-def warn_if_unused(wanted: str | int | None, data: Arrays) -> None:
-    if wanted is not None and not data.named and not str(wanted).lower().endswith(".npy"):
+def warn_if_unused(wanted: str | int | None) -> None:
+    if wanted is not None and not str(wanted).lower().endswith(".npy"):
         warnings.warn(f"the data brings its own targets, so the target {quoted(wanted)} has no use", stacklevel=5)
 
 
-def _classes(name: str, cells: Cells | HostArray, from_file: bool, literal: bool, reason: str) -> Classes:
-    if not isinstance(cells, Cells):
-        raise ValueError(f"classes need one label a row, but the targets have shape {cells.shape}")
-    target = Classes.of(name, cells, from_file, literal)
+def _classes(name: str, cells: Cells, data: TableOrArrays, as_categories: bool, reason: str) -> Classes:
+    literal = as_categories or data.typed or isinstance(data, Arrays) or bool(cells.declared)
+    target = Classes.of(name, cells, not data.typed, literal)
     if not literal and (marks := [word for word in cells.words if word.strip() and is_missing(word)]):
         remedy = option(f"categories={quoted(name)}", f"--categories {quoted(name)}")
         warnings.warn(
@@ -178,9 +171,9 @@ def _classes(name: str, cells: Cells | HostArray, from_file: bool, literal: bool
     return target
 
 
-def for_resumed_model(loaded: Loaded, earlier: Predictor, share: float | None) -> Prepared:
+def for_resumed_model(data: TableOrArrays, earlier: Predictor, share: float | None) -> Prepared:
     """Encode with the `earlier` model's columns and labels. Rows that it held out stay held out."""
-    examples, net, seen = copies.hashed(earlier.examples(loaded)), earlier.network, earlier.seen
+    examples, net, seen = copies.hashed(earlier.examples(data)), earlier.network, earlier.seen
     if isinstance(earlier.target, Classes) and (strange := int((examples.y < 0).sum())):
         raise ValueError(f"{strange:,} rows have a label that the model has no output for; train a new model")
     if earlier.trained_elsewhere or not (

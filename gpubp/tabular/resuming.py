@@ -10,10 +10,9 @@ import numpy as np
 from gpubp.network import Network
 from gpubp.tabular import preparation, recipe
 from gpubp.tabular.columns.table import counted, find_column, quoted
-from gpubp.tabular.loading import Loaded
 from gpubp.tabular.matrix import MatrixEncoder
 from gpubp.tabular.predictor import Predictor
-from gpubp.tabular.readers import Arrays
+from gpubp.tabular.readers import Arrays, TableOrArrays
 from gpubp.training import checkpoints
 from gpubp.training.checkpoints import Checkpoint
 
@@ -29,16 +28,16 @@ def unfinished_run(earlier: Predictor, checkpoint: str | os.PathLike[str] | None
 
 
 def check_columns(
-    earlier: Predictor, loaded: Loaded, target: str | int | None, uses: Mapping[str, Sequence[str | int]]
+    earlier: Predictor, data: TableOrArrays, target: str | int | None, uses: Mapping[str, Sequence[str | int]]
 ) -> None:
     """Refuse a target, or a use of a column, that is not the model's."""
-    encoder, data = earlier.encoder, loaded.data
+    encoder = earlier.encoder
     if isinstance(encoder, MatrixEncoder):
         preparation.refuse_uses(uses)
         if target is not None and isinstance(data, Arrays) and data.alone:
             _require("target column", encoder.target_column, preparation.target_column(data.x.shape[1], target))
-        elif isinstance(data, Arrays):
-            preparation.warn_if_unused(target, data)
+        elif isinstance(data, Arrays) and not data.named:
+            preparation.warn_if_unused(target)
         return
 
     def named(column: str | int) -> str | int:

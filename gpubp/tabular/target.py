@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +12,8 @@ from gpubp.costs import Cost
 from gpubp.data.targets import threshold
 from gpubp.tabular.columns import categories
 from gpubp.tabular.columns.inference import are_labels
-from gpubp.tabular.columns.numbers import describe_strays, read_numbers, spelled
-from gpubp.tabular.columns.table import Cells, is_no_value, name_words, quoted
+from gpubp.tabular.columns.numbers import describe_strays, read_numbers, report_strays, spelled
+from gpubp.tabular.columns.table import Cells, name_words, quoted
 from gpubp_kernels.backend import HostArray
 
 TASKS = ("classification", "regression")
@@ -62,9 +61,7 @@ class Classes:
 
     def read(self, cells: Cells | HostArray) -> tuple[HostArray, HostArray]:
         """Each row's class, with -1 for a label that is new; and whether it has a label at all."""
-        if not isinstance(cells, Cells):
-            raise ValueError(f"classes need one label a row, but the targets have shape {cells.shape}")
-        places = categories.indices(cells, [*map(str, self.labels), categories.MISSING])
+        places = categories.indices(as_labels(cells), [*map(str, self.labels), categories.MISSING])
         return places, places != len(self.labels)
 
     def for_network(self, y: HostArray) -> HostArray:
@@ -82,6 +79,12 @@ class Classes:
 
     def describe(self) -> dict[str, Any]:
         return {"task": self.task, "name": self.name, "labels": list(self.labels)}
+
+
+def as_labels(cells: Cells | HostArray) -> Cells:
+    if not isinstance(cells, Cells):
+        raise ValueError(f"classes need one label a row, but the targets have shape {cells.shape}")
+    return cells
 
 
 def as_probabilities(outputs: HostArray) -> HostArray:
@@ -161,11 +164,7 @@ class Values:
         if isinstance(cells, Cells):
             reading = read_numbers(self.name, cells, self.unit, self.decimal)
             if len(reading.strays):
-                strays = describe_strays(cells, reading.strays)
-                problem = f"the target {quoted(self.name)} should hold numbers, but has {strays}"
-                if np.isnan(reading.values).all():
-                    raise ValueError(problem)
-                warnings.warn(f"{problem}: read as empty", stacklevel=2)
+                report_strays(f"the target {quoted(self.name)} should hold numbers", cells, reading)
             cells = reading.values[:, None]
         if cells.shape[1] != self.width:
             raise ValueError(f"the model predicts {self.width} values a row, but the targets have {cells.shape[1]}")
@@ -206,7 +205,7 @@ def infer_task(name: str, cells: Cells | HostArray, labelled: bool) -> tuple[str
         return "regression", "several values a row"
     if cells.declared:
         return "classification" if cells.declared == "category" else "regression", f"declared a {cells.declared}"
-    counts = {word: n for word, n in zip(cells.words, cells.counts().tolist(), strict=True) if not is_no_value(word)}
+    counts = cells.word_counts()
     text, plain = sum(n for word, n in counts.items() if not spelled(word)), np.isfinite(cells.numbers).sum()
     if text > (plain + sum(counts.values())) / 2 or are_labels(counts, plain):
         return "classification", "text"

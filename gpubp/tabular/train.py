@@ -17,17 +17,16 @@ from gpubp import devices
 from gpubp.arguments import non_negative, one_of, whole
 from gpubp.costs import as_cost
 from gpubp.network import Network
-from gpubp.tabular import bounds, copies, fitting, matrix, preparation, resuming
+from gpubp.tabular import bounds, copies, fitting, matrix, preparation, readers, resuming
 from gpubp.tabular import holdout as holding
 from gpubp.tabular import recipe as recipes
 from gpubp.tabular.advice import option
 from gpubp.tabular.columns.table import counted, listed, quoted
 from gpubp.tabular.examples import Examples
 from gpubp.tabular.holdout import Seen
-from gpubp.tabular.loading import Loaded, load_data
 from gpubp.tabular.predictor import Predictor
 from gpubp.tabular.preparation import Prepared
-from gpubp.tabular.readers import Hints
+from gpubp.tabular.readers import Hints, TableOrArrays
 from gpubp.tabular.report import Report, column_lines, score_line
 from gpubp.tabular.target import TASKS, Classes, Values
 from gpubp.training import distributed
@@ -89,7 +88,7 @@ def train(
 
         given = {"left out": ignore, "category": categories, "number": numbers}
         uses = {use: [columns] if isinstance(columns, str | int) else columns for use, columns in given.items()}
-        loaded, own_test = _read(data, target, replace(reading, verbatim=tuple(uses["category"])), resume)
+        loaded, *own_test = _read(data, target, replace(reading, verbatim=tuple(uses["category"])), resume)
         if test is not None or own_test:
             if share:
                 raise ValueError("holdout has no use where there are separate test rows; leave it out")
@@ -97,22 +96,20 @@ def train(
         run, placement = None, {"device": device, "threads": threads, "autotune": autotune}
         if resume:
             resuming.check_columns(resume, loaded, target, uses)
-            prepared, run = (
-                preparation.for_resumed_model(loaded, resume, share),
-                resuming.unfinished_run(resume, checkpoint),
-            )
+            prepared = preparation.for_resumed_model(loaded, resume, share)
+            run = resuming.unfinished_run(resume, checkpoint)
             asked |= {name: value for name, value in (("task", task), ("seed", seed)) if value is not None}
             predictor = resuming.resumed(resume, asked, len(prepared.training), run, **placement)
         else:
-            from_file = isinstance(data, str | os.PathLike)
-            prepared = preparation.for_new_model(loaded, target, task, uses, share, seed or 0, from_file)
+            prepared = preparation.for_new_model(loaded, target, task, uses, share, seed or 0)
             predictor = _new(prepared, asked, seed=seed or 0, **placement)
         del loaded
         held_out, sure = _note_rows(predictor, prepared, share)
         if run and predictor.seen is not prepared.seen:
             raise ValueError(f"{checkpoint} is of a run on other rows; give it the data that it began with")
         skipped = 0
-        if tested := own_test if test is None else predictor.read(test, reading):
+        if test is not None or own_test:
+            tested = own_test[0] if test is None else predictor.read(test, reading)
             held_out, sure, skipped = _note_test_rows(predictor, prepared.examples, predictor.examples(tested))
         _describe(prepared, target is None and not isinstance(data, tuple), say, bool(verbose))
         if run:
@@ -149,13 +146,12 @@ def was_trained_on(model: Predictor, data: Any, target: str | int | None, readin
     return holding.recognise(model.seen, holding.row_hashes(model.seen, examples))[0] is not None
 
 
-def _read(data: Any, target: str | int | None, hints: Hints, resume: Predictor | None) -> tuple[Loaded, Loaded | None]:
+def _read(data: Any, target: str | int | None, hints: Hints, resume: Predictor | None) -> list[TableOrArrays]:
     """The rows to train on, and any that the data itself sets apart for testing."""
     name = target if isinstance(target, str) else None
     verbatim = (*hints.verbatim, -1 if target is None else target)
     hints = replace(hints, names=(name,) if name else (), verbatim=verbatim, array=name)
-    first, *own_test = load_data(data, resume.hints(hints) if resume else hints)
-    return first, own_test[0] if own_test else None
+    return readers.read(data, resume.hints(hints) if resume else hints)
 
 
 def _new(prepared: Prepared, asked: dict[str, Any], **settings: Any) -> Predictor:

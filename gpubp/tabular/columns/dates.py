@@ -37,11 +37,11 @@ def is_date(text: str) -> bool:
 
 
 def read_dates(name: str, cells: Cells, order: str | None = None, first_year: int | None = None) -> Reading:
-    """`order` is the one to assume if the dates do not show theirs. The reading's style is "" if none is needed.
+    """`order` is the one to assume if the user gave none and the dates show none. The style is "" if none is needed.
 
     Two-digit years fall in the 100 years from `first_year`, which by default is chosen from the column.
     """
-    stamps = list(map(_split, cells.words))
+    stamps, order = list(map(_split, cells.words)), cells.dates or order
     days, which_day = factorize([day for day, _ in stamps])
     clocks, which_clock = factorize([clock for _, clock in stamps])
     first_year = first_year or _first_year(days)

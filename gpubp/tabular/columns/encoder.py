@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpubp.tabular.advice import option
 from gpubp.tabular.columns import categories, features
-from gpubp.tabular.columns.features import Category, Feature, Quantity
+from gpubp.tabular.columns.features import Category, Feature
 from gpubp.tabular.columns.inference import Column, infer
-from gpubp.tabular.columns.table import Table, listed, name_key, quoted
+from gpubp.tabular.columns.table import Cells, Table, name_key, quoted
 from gpubp_kernels.backend import HostArray
 
 _CHUNK_VALUES = 1 << 20
@@ -33,7 +33,7 @@ class TableEncoder:
 
     @staticmethod
     def fitted(
-        table: Table, target: str, rows: HostArray, forced: Mapping[str, str], dates: str | None, straight: bool
+        table: Table, target: str, rows: HostArray, forced: Mapping[str, str], straight: bool
     ) -> tuple[TableEncoder, list[Column], list[Any]]:
         """Fit on the training `rows`. Return the encoder, its use of each column, and what `read` gives for `table`."""
         others = {name: cells for name, cells in table.columns.items() if name != target}
@@ -43,10 +43,7 @@ class TableEncoder:
             len(rows) // _ROWS_PER_RAMP,
             min(_RAMP_INPUTS, _RAMP_VALUES // len(table)) // max(1, len(others)),
         )
-        columns = [infer(name, cells, rows, forced.get(name), dates, ramps) for name, cells in others.items()]
-        for index, column in enumerate(columns):
-            if isinstance(column.feature, Quantity) and column.values is not None:
-                columns[index] = column._replace(feature=column.feature.spanning(column.values[rows], straight))
+        columns = [infer(name, cells, rows, forced.get(name), ramps, straight) for name, cells in others.items()]
         # In order of name, so that the order of the file's columns changes nothing.
         used = sorted((column for column in columns if column.feature), key=lambda column: name_key(column.name))
         if not used:
@@ -64,7 +61,13 @@ class TableEncoder:
         return sum(feature.width for feature in self.features)
 
     def aligned(self, table: Table, target: str) -> Table:
-        """`table` under the training table's names. Columns match by name, or by position if there were none."""
+        """The features' columns of `table`, under their names in training, and its targets if it has them."""
+        found = self._matched(table, target)
+        columns = replace(table, columns=found).select([feature.name for feature in self.features])
+        return Table(columns, y=found.get(target) if table.y is None else table.y)
+
+    def _matched(self, table: Table, target: str) -> dict[str, Cells]:
+        """Columns match by name, or by position if the training table had none."""
         given = list(table.columns)
         if not self.has_header and not (table.has_header and set(given) & set(self.names)):
             names = [name for name in self.names if name != target or len(given) == len(self.names)]
@@ -73,22 +76,17 @@ class TableEncoder:
                     f"the table has {len(given)} columns, but the model was trained on {len(self.names)} unnamed ones, "
                     "of which only the target may be left out"
                 )
-            return Table(dict(zip(names, table.columns.values(), strict=True)))
+            return dict(zip(names, table.columns.values(), strict=True))
         known, used = set(self.names), {target, *(feature.name for feature in self.features)}
         for name, written in table.written.items():
             if written in used and name not in known:
                 raise ValueError(f"the table has more than one column named {quoted(written)}; keep only one")
-        found = {name: table.columns[name] for name in self.names if name in table.columns}
-        ours, theirs = _by_key(set(self.names) - set(given)), _by_key(set(given) - set(self.names))
-        found |= {ours[key]: table.columns[theirs[key]] for key in ours.keys() & theirs.keys()}
-        if missing := [feature.name for feature in self.features if feature.name not in found]:
-            cause = "" if table.has_header else ": it has no header"
-            raise ValueError(f"the table lacks the column{'s' * (len(missing) > 1)} {listed(missing)}{cause}")
-        return Table(found)
+        ours, theirs = _by_key(known - set(given)), _by_key(set(given) - known)
+        return table.columns | {ours[key]: table.columns[theirs[key]] for key in ours.keys() & theirs.keys()}
 
-    def read(self, table: Table, dates: str | None) -> list[Any]:
+    def read(self, table: Table) -> list[Any]:
         """Each feature's values in an aligned `table`."""
-        return [feature.read(table.columns[feature.name], dates) for feature in self.features]
+        return [feature.read(table.columns[feature.name]) for feature in self.features]
 
     def cells(self, values: Sequence[Any]) -> HostArray:
         """(rows, features): each feature's value before expansion. It is bitwise equal on every processor."""

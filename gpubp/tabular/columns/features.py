@@ -14,7 +14,7 @@ import numpy as np
 from gpubp.arguments import non_negative, whole
 from gpubp.tabular.columns import categories
 from gpubp.tabular.columns.dates import read_dates
-from gpubp.tabular.columns.numbers import Reading, describe_strays, read_numbers
+from gpubp.tabular.columns.numbers import Reading, read_numbers, report_strays
 from gpubp.tabular.columns.table import Cells, counted, listed, quoted
 from gpubp_kernels.backend import HostArray
 
@@ -88,18 +88,14 @@ class Quantity:
     def width(self) -> int:
         return max(1, len(self.knots)) + 2 * len(self.cycles) + self.flag + bool(self.tail)
 
-    def read(self, cells: Cells, dates: str | None) -> HostArray:
+    def read(self, cells: Cells) -> HostArray:
         if self.kind == "date":
-            reading = read_dates(self.name, cells, dates or self.style, self.first_year)
+            reading = read_dates(self.name, cells, self.style, self.first_year)
         else:
             reading = read_numbers(self.name, cells, self.style, self.decimal)
-        if count := len(reading.strays):
+        if len(reading.strays):
             unit = f" in {quoted(self.style)}" if self.style and self.kind == "number" else ""
-            strays = describe_strays(cells, reading.strays)
-            problem = f"column {quoted(self.name)} should hold {self.kind}s{unit}, but has {strays}"
-            if count > 1 and np.isnan(reading.values).all():
-                raise ValueError(problem)
-            warnings.warn(f"{problem}: read as empty", stacklevel=2)
+            report_strays(f"column {quoted(self.name)} should hold {self.kind}s{unit}", cells, reading, tolerated=1)
         return reading.values
 
     @np.errstate(over="ignore")
@@ -154,7 +150,7 @@ class Category:
     def width(self) -> int:
         return len(self.levels)
 
-    def read(self, cells: Cells, dates: str | None) -> HostArray:
+    def read(self, cells: Cells) -> HostArray:
         places = categories.indices(cells, self.levels)
         if self.complete and len(rows := np.flatnonzero(places == categories.UNKNOWN)):
             new = [level for level in categories.value_counts(cells.take(rows)) if level != categories.MISSING]

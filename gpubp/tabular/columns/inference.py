@@ -47,15 +47,18 @@ class Column(NamedTuple):
     warning: str | None = None
 
 
-def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, dates: str | None, ramps: int) -> Column:
-    """`rows` are the training rows, in order. `forced` is a use that the user asked for."""
+def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, ramps: int, straight: bool) -> Column:
+    """`rows` are the training rows, in order. `forced` is a use that the user asked for.
+
+    `ramps` and `straight` shape a number's inputs; see `Quantity`.
+    """
     if forced == "left out":
         return Column(name, "left out", "as asked")
     sample = cells.take(_sample(rows))
     kind = forced or cells.declared or _kind(sample)
     if kind == "category":
         return _category(name, cells, rows, sample, bool(forced or cells.declared))
-    reading = read_dates(name, cells, dates) if kind == "date" else read_numbers(name, cells)
+    reading = read_dates(name, cells) if kind == "date" else read_numbers(name, cells)
     values = reading.values[rows]
     if (empty := np.isnan(values)).all():
         return Column(name, "left out", "no numbers" if len(reading.strays) else "empty")
@@ -71,7 +74,9 @@ def infer(name: str, cells: Cells, rows: HostArray, forced: str | None, dates: s
             return Column(name, "left out", "identifier")
         if named_as_code and len(np.unique(some)) > 2:
             return _category(name, cells, rows, sample, True)
-    return _quantity(Quantity.fitted(name, kind, reading, some, ramps), cells, reading, values)
+    return _quantity(
+        Quantity.fitted(name, kind, reading, some, ramps).spanning(values, straight), cells, reading, values
+    )
 
 
 def _sample(values: HostArray) -> HostArray:
@@ -97,7 +102,7 @@ def are_labels(counts: Mapping[str, int], plain: int) -> bool:
 
 def _kind(sample: Cells) -> str:
     plain = sample.numbers[~np.isnan(sample.numbers)]
-    counts = {word: n for word, n in zip(sample.words, sample.counts().tolist(), strict=True) if not is_no_value(word)}
+    counts = sample.word_counts()
     filled = len(plain) + sum(counts.values())
     if not counts:
         return "number" if filled else "category"

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -130,6 +131,14 @@ def with_strays(values: HostArray, style: str, decimal: str | None = None) -> Re
     strays = np.flatnonzero(np.isinf(values))
     values[strays] = np.nan
     return Reading(values, strays, style, decimal)
+
+
+def report_strays(expected: str, cells: Cells, reading: Reading, tolerated: int = 0) -> None:
+    """Warn that the strays are read as empty. More than `tolerated` are an error if no cell could be read."""
+    problem = f"{expected}, but has {describe_strays(cells, reading.strays)}"
+    if len(reading.strays) > tolerated and np.isnan(reading.values).all():
+        raise ValueError(problem)
+    warnings.warn(f"{problem}: read as empty", stacklevel=3)
 
 
 def describe_strays(cells: Cells, strays: HostArray) -> str:

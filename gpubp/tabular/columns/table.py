@@ -103,7 +103,8 @@ class Cells:
     numbers: HostArray  # (rows,) float64; NaN where the cell is not one
     codes: HostArray  # (rows,) int32 indices into `words`; -1 where the cell is not one
     words: list[str]  # distinct, and as they were written
-    decimal: str | None = None  # the decimal mark, where the file shows it
+    decimal: str | None = None  # the decimal mark, where the file shows it or the user gave it
+    dates: str | None = None  # the order of day and month, where the user gave it
     originals: HostArray | None = None  # each cell as the user wrote or passed it; kept where it may be a code
     declared: str | None = None  # "category" or "number", if the column's type says which it is
 
@@ -162,6 +163,10 @@ class Cells:
         """How often each word occurs."""
         return np.bincount(self.codes + 1, minlength=len(self.words) + 1)[1:]
 
+    def word_counts(self) -> dict[str, int]:
+        """The words that do not stand for an empty cell, with how often each occurs."""
+        return {word: n for word, n in zip(self.words, self.counts().tolist(), strict=True) if not is_no_value(word)}
+
     def text(self, row: int) -> str:
         if self.codes[row] >= 0:
             return self.words[int(self.codes[row])]
@@ -170,13 +175,22 @@ class Cells:
         return number_text(self.numbers[row]) if self.originals is None else str(self.originals[row])
 
 
+@dataclass(kw_only=True)
+class Data:
+    """What a `Table` and `Arrays` have in common."""
+
+    y: Cells | HostArray | None = None  # targets that come apart from the inputs: one per row, or (rows, outputs)
+    labelled: bool = False  # whole numbers in `y` are classes, as far as the format says
+    typed: bool = False  # the source tells the text "3" from a number, and "NA" from an empty cell
+    notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
+
+
 @dataclass
-class Table:
+class Table(Data):
     columns: dict[str, Cells]
     has_header: bool = True  # if not, the names are column0, column1, ...
-    notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
-    typed: bool = False  # its source tells the text "3" from a number, and "NA" from an empty cell
     written: dict[str, str] = field(default_factory=dict)  # each column's name before `unique_names`
+    y_name: str | None = None  # set if the table is the X of a pair (X, y)
 
     @staticmethod
     def of(names: Sequence[str], columns: Sequence[Cells], **others: Any) -> Table:
@@ -191,6 +205,12 @@ class Table:
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    def select(self, names: Sequence[str]) -> dict[str, Cells]:
+        if missing := [name for name in names if name not in self.columns]:
+            cause = "" if self.has_header else ": it has no header"
+            raise ValueError(f"the table lacks the column{'s' * (len(missing) > 1)} {listed(missing)}{cause}")
+        return {name: self.columns[name] for name in names}
 
     def column_name(self, wanted: str | int) -> str:
         names = list(self.columns)

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,30 +45,54 @@ _NOT_READ = {  # by the pattern of the first bytes
 
 
 def read(data: Any, hints: Hints, test_only: bool = False) -> list[TableOrArrays]:
-    """A path's or a frame's rows, followed by its test rows if it sets some apart. `test_only` gives just the last."""
-    if frames.is_frame(data):
-        return [_marked(frames.from_frame(data, hints.as_version_1), hints)]
-    if not isinstance(data, str | os.PathLike):
-        x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
+    """The rows of `data`, followed by its test rows if it sets some apart. `test_only` gives just the last."""
+    parts = _read_path(data, hints, test_only) if isinstance(data, str | os.PathLike) else [_read_object(data, hints)]
+    return [_with_spelling(part, hints) for part in parts]
+
+
+def _with_spelling(data: TableOrArrays, hints: Hints) -> TableOrArrays:
+    """Attach the user's decimal mark and order of dates, which apply to a table's text in any format."""
+    if isinstance(data, Arrays) or not (hints.decimal or hints.dates):
+        return data
+    columns = {
+        name: replace(cells, decimal=hints.decimal or cells.decimal, dates=hints.dates)
+        for name, cells in data.columns.items()
+    }
+    return replace(data, columns=columns)
+
+
+def _read_object(data: Any, hints: Hints) -> TableOrArrays:
+    """A frame or an array, alone or as the X of a pair (X, y)."""
+    x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
+    if not frames.is_frame(x):
         x = x.tocsr() if is_sparse(x) else inputs.as_array("the data", x)
-        return [arrays.from_arrays(x, y, "the data")]
+        return replace(arrays.from_arrays(x, y, "the data"), typed=True)
+    table = frames.from_frame(x, hints.as_version_1)
+    return table if x is data else replace(arrays.with_targets(table, y, "the data"), y_name=frames.name_of(y) or "y")
+
+
+def _read_path(data: str | os.PathLike[str], hints: Hints, test_only: bool) -> Sequence[TableOrArrays]:
     if data == "digits" and not os.path.lexists(data):
         return [arrays.read_digits()]
     path = Path(data)
     if path.is_dir():
-        return _read_folder(path, hints, test_only)
+        if parts := idx.read_idx_folder(path, test_only):
+            return parts
+        if any(path.glob("*.npy")):
+            return numpy_files.read_npy_folder(path, test_only, hints.array)
+        raise ValueError(f"{path} is a folder with neither IDX files, such as train-images-idx3-ubyte, nor .npy files")
     if path.suffix.lower() in (".xlsx", ".ods"):
         raise ValueError(f"{path} is a spreadsheet; save it as CSV")
     head = b""
     if path.is_file():  # a pipe can be read only once, and is taken for text
         if files.holds_arrays(path) or path.suffix.lower() == ".npz":
-            return list(numpy_files.read_npz(path, test_only, hints.array))
+            return numpy_files.read_npz(path, test_only, hints.array)
         with files.opened(path) as file:
             head = file.read(512)
     if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
         return [numpy_files.read_npy(path, hints.array)]
     if head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
-        return [_marked(parquet.read_parquet(path, hints), hints)]
+        return [parquet.read_parquet(path, hints)]
     for magic, what in _NOT_READ.items():
         if re.match(magic, head, re.DOTALL):
             raise ValueError(f"{path} is {what}")
@@ -82,26 +107,11 @@ def _read_text(path: Path, hints: Hints) -> TableOrArrays:
     usual = csv.field_size_limit(2**31 - 1)  # the process has one such limit, so it is put back
     try:
         if hints.separator is None and json_files.is_json(text):
-            return _marked(json_files.read_json(text, hints), hints)
+            return json_files.read_json(text, hints)
         if hints.separator is None and arff_files.is_arff(text):
-            return _marked(arff_files.read_arff(text), hints)
+            return arff_files.read_arff(text)
         return delimited.read_delimited(text, hints, path if unchanged else None)
     except ValueError as error:
         raise ValueError(f"cannot read {path} as a table: {error}") from None
     finally:
         csv.field_size_limit(usual)
-
-
-def _marked(table: Table, hints: Hints) -> Table:
-    """Attach the user's decimal mark, which applies to numbers that are written as text."""
-    return replace(
-        table, columns={name: replace(cells, decimal=hints.decimal) for name, cells in table.columns.items()}
-    )
-
-
-def _read_folder(folder: Path, hints: Hints, test_only: bool) -> list[TableOrArrays]:
-    if parts := idx.read_idx_folder(folder, test_only):
-        return list(parts)
-    if any(folder.glob("*.npy")):
-        return list(numpy_files.read_npy_folder(folder, test_only, hints.array))
-    raise ValueError(f"{folder} is a folder with neither IDX files, such as train-images-idx3-ubyte, nor .npy files")

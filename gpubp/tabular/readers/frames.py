@@ -26,6 +26,12 @@ def named_columns(frame: Any) -> list[tuple[object, Any]]:
     return [(name, frame[name]) for name in frame.columns]
 
 
+def name_of(column: Any) -> str:
+    """The name of a series, or of a frame's only column; otherwise ""."""
+    names = [name for name, _ in named_columns(column)] if hasattr(column, "columns") else [getattr(column, "name", "")]
+    return names[0].strip() if len(names) == 1 and isinstance(names[0], str) else ""
+
+
 def from_frame(frame: Any, durations_as_text: bool = False) -> Table:
     """Durations become seconds. With `durations_as_text`, those that are Python objects become text instead."""
     named = named_columns(frame)

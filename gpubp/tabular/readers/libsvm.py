@@ -36,4 +36,4 @@ def read_libsvm(text: str, source: object) -> Arrays:
     if x.shape[1] > MAX_SPARSE_COLUMNS:
         raise ValueError(f"{source} has an index of {x.shape[1] - 1:,}; the limit is {MAX_SPARSE_COLUMNS - 1:,}")
     labels = replace(Cells.of_numbers(y), originals=np.array([line.split(None, 1)[0] for line in lines], object))
-    return Arrays(x, None if np.isnan(y).all() else labels, libsvm=True)
+    return Arrays(x, y=None if np.isnan(y).all() else labels, libsvm=True)
