@@ -1,15 +1,15 @@
 """CSV, TSV and their kin, as people save them.
 
 DuckDB reads a clean file directly, and any other strict CSV from a decoded copy. What it rejects is repaired row by
-row, in `_read_repaired`.
+row, in `_tidy_rows`.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 
@@ -91,13 +91,15 @@ def _read_cells(
         start = text.find("\n", start) + 1 or end
     while text.endswith("\n", start, end):
         end -= 1
-    if found.separator != " " and found.width <= _WIDE:
+    if found.width > _WIDE:
+        return _read_wide(_tidy_rows(text[start:], found), marks, verbatim)
+    if found.separator != " ":
         with suppress(query.NotStrictError):
             if file and query.is_literal(file) and _is_clean(text, start, found):
                 return query.read_csv(file, found.separator, marks, verbatim, found.skip)
             blocks = (text[first : min(first + _BLOCK, end)] for first in range(start, end, _BLOCK))
-            return query.read_csv_text(blocks, found.separator, marks, verbatim)
-    return _read_repaired(_tidy_rows(text[start:], found), found.width, marks, verbatim)
+            return _read_copy(blocks, found.separator, marks, verbatim)
+    return _read_copy((_line(row, ",") for row in _tidy_rows(text[start:], found)), ",", marks, verbatim)
 
 
 def _is_clean(text: str, start: int, found: layout.TableLayout) -> bool:
@@ -109,28 +111,30 @@ def _is_clean(text: str, start: int, found: layout.TableLayout) -> bool:
     return found.skip <= 1 and all(map(_PLAIN_NAME.fullmatch, names)) and not text.endswith("\n\n")
 
 
-def _read_repaired(
-    rows: Iterable[list[str]], width: int, marks: Sequence[str | None], verbatim: set[int]
-) -> list[Cells]:
-    """A wide table goes to DuckDB as one long column, since its time to plan a query grows faster than the width."""
-    originals: dict[int, list[str]] = {j: [] for j in verbatim if width > _WIDE}
-    between = '"\n"' if width > _WIDE else '","'
+def _read_copy(pieces: Iterable[str], separator: str, marks: Sequence[str | None], verbatim: set[int]) -> list[Cells]:
+    with query.temporary_file(map(str.encode, pieces)) as path:
+        return query.read_csv(path, separator, marks, verbatim)
 
-    def line(row: list[str]) -> str:
+
+def _line(cells: list[str], separator: str) -> str:
+    """Strict CSV, with every cell quoted. No cell holds a NUL."""
+    return '"' + "\0".join(cells).replace('"', '""').replace("\0", f'"{separator}"') + '"\n'
+
+
+def _read_wide(rows: Iterable[list[str]], marks: Sequence[str | None], verbatim: set[int]) -> list[Cells]:
+    """DuckDB gets the cells as one long column, since its time to plan a query grows faster than the width."""
+    originals: dict[int, list[str]] = {j: [] for j in verbatim}
+
+    def lines(row: list[str]) -> str:
         for j, kept in originals.items():
             kept.append(row[j])
-        return '"' + "\0".join(row).replace('"', '""').replace("\0", between) + '"\n'
+        return _line(row, "\n")
 
-    if width <= _WIDE:
-        return query.read_csv_text(map(line, rows), ",", marks, verbatim)
-    (cells,) = query.read_csv_text(map(line, rows), ",", Counter(marks).most_common(1)[0][:1], ())
-    return [
-        replace(
-            cells.take(np.arange(j, len(cells), width)),
-            originals=np.array(originals[j], object) if j in verbatim else None,
-        )
-        for j in range(width)
-    ]
+    (cells,) = _read_copy(map(lines, rows), ",", [mode(marks)], set())
+    columns = [cells.take(np.arange(j, len(cells), len(marks))) for j in range(len(marks))]
+    for j, kept in originals.items():
+        columns[j] = replace(columns[j], originals=np.array(kept, object))
+    return columns
 
 
 def _tidy_rows(body: str, found: layout.TableLayout) -> Iterator[list[str]]:

@@ -4,9 +4,6 @@ A duration is its raw ticks, a saved index is a column, and of the names `a` and
 """
 
 import re
-import shutil
-import tempfile
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -22,14 +19,12 @@ _FILE = "read_parquet(getvariable('path'), hive_partitioning = false)"
 def read(file: IO[bytes], hints: Hints) -> Table:
     import duckdb
 
-    with tempfile.TemporaryDirectory(prefix="gpubp-") as folder:
-        with (path := Path(folder, "table.parquet")).open("wb") as copy:
-            shutil.copyfileobj(file, copy)
-        try:
-            with query.connected(path) as database:
-                return _table(database, hints)
-        except duckdb.Error as error:
-            raise ValueError(f"it is damaged, or is not a Parquet file: {error}") from None
+    blocks = iter(lambda: file.read(1 << 20), b"")
+    try:
+        with query.temporary_file(blocks) as path, query.connected(path) as database:
+            return _table(database, hints)
+    except duckdb.Error as error:
+        raise ValueError(f"it is damaged, or is not a Parquet file: {error}") from None
 
 
 def _table(database: Any, hints: Hints) -> Table:

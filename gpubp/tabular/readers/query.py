@@ -41,20 +41,17 @@ def read_csv(
     )
     try:
         with connected(path) as database:
-            found = fetch(database, source, marks, verbatim)
+            return fetch(database, source, marks, verbatim)
     except duckdb.InvalidInputException as error:
         raise NotStrictError(f"{error!s:.150}") from None
-    return [replace(cells, decimal=mark) for cells, mark in zip(found, marks, strict=True)]
 
 
-def read_csv_text(
-    pieces: Iterable[str], separator: str, marks: Sequence[str | None], verbatim: Collection[int]
-) -> list[Cells]:
-    """`read_csv` for text in memory, by way of a temporary file."""
+@contextmanager
+def temporary_file(blocks: Iterable[bytes]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gpubp-") as folder:
-        with (path := Path(folder, "table.csv")).open("wb") as copy:
-            copy.writelines(map(str.encode, pieces))
-        return read_csv(path, separator, marks, verbatim)
+        with (path := Path(folder, "table")).open("wb") as file:
+            file.writelines(blocks)
+        yield path
 
 
 def is_literal(path: Path) -> bool:
@@ -116,7 +113,7 @@ def fetch(database: Any, source: str, marks: Sequence[str | None], verbatim: Col
             cells = replace(cells, originals=np.ma.filled(text, "")) if j in verbatim else cells
         else:
             cells = Cells.of_numbers(values)
-        columns.append(cells)
+        columns.append(replace(cells, decimal=marks[j]))
     return columns
 
 
