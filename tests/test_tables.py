@@ -424,3 +424,16 @@ def test_a_table_model_of_format_version_1_still_predicts_what_it_did():
     }
     assert model.predict(new) == pytest.approx([290637.056, 338698.659], abs=1e-3)
     assert model.evaluate(HOUSES).rows == 48  # it knows which rows it was trained on
+
+
+def test_the_users_order_of_dates_wins_over_the_models():
+    days = [(1 + row % 9, 1 + row % 7) for row in range(60)]
+    table = {"day": [f"{day}/{month}/2024" for day, month in days], "y": np.linspace(0, 1, 60)}
+    model = train(table, dates="day-first", holdout=0)
+    swapped = {"day": [f"{month}/{day}/2024" for day, month in days]}
+    np.testing.assert_array_equal(model.predict(swapped, dates="month-first"), model.predict(table))
+
+
+def test_a_frame_paired_with_none_does_not_learn_its_last_column():
+    with pytest.raises(ValueError, match="has inputs, but no targets"):
+        train(({"x": range(20), "y": range(20)}, None))
