@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from gpubp import ops
 from gpubp.arguments import one_of, whole
 from gpubp_kernels.architecture import Dense, Operation, Rowwise
-from gpubp_kernels.formulas import Unit, Z, row_formula
+from gpubp_kernels.formulas import RowFormula, Unit, Z, row_formula
 from gpubp_kernels.symbolic.expr import variable
 
 
@@ -38,10 +38,12 @@ class RowLayer(Layer):
     @abstractmethod
     def formula(self, *a_and_parameters: Any) -> Any: ...
 
-    def operations(self, position: int, width: int, units: Iterator[Unit]) -> list[Operation]:
+    def row_formula(self) -> RowFormula:
         parameters = tuple(map(variable, self.initial))
-        formula = row_formula(self.formula(Z, *parameters), parameters)
-        return [Rowwise(formula, self.group, tuple(self.initial.values()))]
+        return row_formula(self.formula(Z, *parameters), parameters)
+
+    def operations(self, position: int, width: int, units: Iterator[Unit]) -> list[Operation]:
+        return [Rowwise(self.row_formula(), self.group, tuple(self.initial.values()))]
 
 
 @dataclass(frozen=True)

@@ -141,17 +141,17 @@ class Model:
     @property
     def weights(self) -> list[HostArray]:
         """Read-only copies of the dense layers' matrices, each (n_out, n_in)."""
-        return _Copies(self._engine.architecture.split(self._read_only())[0])
+        return _Copies(self.architecture.split(self._read_only())[0])
 
     @property
     def biases(self) -> list[HostArray]:
         """Read-only copies, each (n_out,)."""
-        return _Copies(self._engine.architecture.split(self._read_only())[1])
+        return _Copies(self.architecture.split(self._read_only())[1])
 
     @property
     def parameters(self) -> Mapping[str, HostArray]:
         """Read-only copies of all parameters, by their names in the model file."""
-        return MappingProxyType(self._engine.architecture.named(self._read_only()))
+        return MappingProxyType(self.architecture.named(self._read_only()))
 
     def _read_only(self) -> HostArray:
         with self._lock:
@@ -164,7 +164,7 @@ class Model:
         if isinstance(weights, Mapping) != (biases is None):
             raise TypeError("set_parameters takes a list of weights and a list of biases, or one dict by name")
         with self._lock:
-            architecture, flat = self._engine.architecture, self._engine.read(0)
+            architecture, flat = self.architecture, self._engine.read(0)
             for name, view, value in _destinations(architecture, flat, weights, biases):
                 array = inputs.as_array(name, value)
                 if array.shape != view.shape:
@@ -198,6 +198,11 @@ class Model:
     @property
     def layers(self) -> tuple[Any, ...]:
         return self._blueprint.layers
+
+    @property
+    def architecture(self) -> Architecture:
+        """The list of operations and the parameter table, for engines and exporters."""
+        return self._blueprint.architecture
 
     @property
     def activations(self) -> tuple[Activation, ...]:

@@ -31,7 +31,8 @@ def rounding(net, terms):
     Independent roundings add as a random walk, through each layer on the way forward and on the way back; the factor
     8 covers the tail of that walk and the few units in the last place of each vector function.
     """
-    return 8 * np.finfo(net.precision).eps * np.sqrt(2 * len(net.layers) * (terms + max(net.layers)))
+    sizes = net.architecture.sizes
+    return 8 * np.finfo(net.precision).eps * np.sqrt(2 * len(sizes) * (terms + max(sizes)))
 
 
 def assert_close(found, expected, tolerance):

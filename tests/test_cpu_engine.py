@@ -23,7 +23,7 @@ from systems import WINDOWS
 
 import gpubp
 from gpubp.training import loop
-from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, processor, tiles
+from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, processor, rowwise, tiles
 from gpubp_kernels.cpu.host import Target
 from gpubp_kernels.cpu.vector import LONG
 
@@ -144,16 +144,19 @@ MACHINES = {
 def test_kernels_compile_for_other_processors(machine):
     triple, cpu, target, fma = MACHINES[machine]
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
-    architecture = gpubp.Network([2, 2, 2], "gelu", device="cpu")._engine.architecture
-    unit = architecture.hidden[0].dropped
+    architecture = gpubp.Network([2, gpubp.Residual(2), 2], "gelu", device="cpu")._engine.architecture
+    unit, norm = architecture.hidden[0].dropped, architecture.operations[0].formula
     kernels = {
         **dict.fromkeys((tiles.dense, tiles.sparse, tiles.listed, tiles.count, tiles.transpose, tiles.add), ()),
         **dict.fromkeys((gather.shuffle, epilogues.measure, processor.set_mode, processor.relax), ()),
         gather.gather: (2, True),
-        epilogues.activate: (unit, True),
+        epilogues.activate: (unit, True, True),
         epilogues.hadamard: (unit,),
         epilogues.update: (gpubp.Adam().rule,),
         head.output: (architecture.head.output,),
+        rowwise.row_forward: (norm,),
+        rowwise.row_backward: (norm, unit, True),
+        rowwise.input_gradient: (),
         head.cost: (architecture.head, True, True),
     }
     compiling = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2)

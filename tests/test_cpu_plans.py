@@ -8,9 +8,11 @@ from scipy import sparse
 from support import assert_close, assert_same_bits, make_data, rounding, with_random_biases
 
 import gpubp
+from gpubp import LayerNorm, Residual
+from gpubp.blueprint import Blueprint
 from gpubp_kernels.array_engine import ArrayEngine
 from gpubp_kernels.contract import Data, Steps
-from gpubp_kernels.cpu import engine, host, memory, plan
+from gpubp_kernels.cpu import host, memory, plan
 from gpubp_kernels.cpu.engine import CpuEngine
 from gpubp_kernels.cpu.host import Target
 from gpubp_kernels.cpu.records import FORWARD, TRAIN
@@ -37,12 +39,12 @@ def guard_zones(monkeypatch):
 
 
 def force(monkeypatch, slices, split, chunk):
-    def choose(sizes, rows, task, *_):
+    def choose(architecture, rows, task, *_):
         if task < FORWARD:
             return plan.Choice(1, "rows", chunk)
         return plan.Choice(min(slices, rows) if split == "rows" else slices, split, min(chunk, rows))
 
-    monkeypatch.setattr(engine, "_choose", choose)
+    monkeypatch.setattr(plan, "choose", choose)
 
 
 def use_width(monkeypatch, name):
@@ -53,17 +55,17 @@ def use_width(monkeypatch, name):
 def assert_like_array_engine(layers, rows, density=1.0, given=np.asarray, precision="float64", **settings):
     fused = with_random_biases(gpubp.Network(layers, device="cpu", precision=precision))
     plain = gpubp.Network(layers, device="cpu", precision="float64", engine="array")
-    plain.set_parameters(fused.weights, fused.biases)
+    plain.set_parameters(fused.parameters)
     x, y = make_data(fused, rows, density=density)
     tolerance = rounding(fused, rows)
     assert_close(fused.predict(given(x)), plain.predict(x), tolerance)
     found, expected = fused.gradients(given(x), y), plain.gradients(x, y)
-    assert_close(found.weights + found.biases, expected.weights + expected.biases, tolerance)
+    assert_close([*found.parameters.values()], [*expected.parameters.values()], tolerance)
     settings = {"epochs": 2, "optimizer": gpubp.SGD(0.05, momentum=0.5), "l2": 0.3} | settings
     assert_close(
         np.array(fused.fit(given(x), y, **settings).cost), np.array(plain.fit(x, y, **settings).cost), tolerance
     )
-    assert_close(fused.weights + fused.biases, plain.weights + plain.biases, tolerance)
+    assert_close([*fused.parameters.values()], [*plain.parameters.values()], tolerance)
 
 
 @pytest.mark.parametrize("split", ["rows", "panels", "inputs", "stages"])
@@ -72,6 +74,22 @@ def assert_like_array_engine(layers, rows, density=1.0, given=np.asarray, precis
 def test_every_split(monkeypatch, split, slices, chunk, clip_norm):
     force(monkeypatch, slices, split, chunk)
     assert_like_array_engine([1100, 150, 17, 70, 5], 203, 0.4, batch_size=101, clip_norm=clip_norm, dropout=0.2)
+
+
+@pytest.mark.parametrize("split", ["rows", "panels", "inputs", "stages"])
+@pytest.mark.parametrize(("slices", "chunk"), [(2, 512), (5, 37)])
+@pytest.mark.parametrize("clip_norm", [None, 0.1])
+def test_row_operations_and_skips_in_every_split(monkeypatch, split, slices, chunk, clip_norm):
+    force(monkeypatch, slices, split, chunk)
+    layers = [400, 150, Residual(17), Residual(200), 20, Residual(140), LayerNorm(), 5]
+    assert_like_array_engine(layers, 203, 0.4, batch_size=101, clip_norm=clip_norm, dropout=0.2)
+
+
+@pytest.mark.parametrize("split", ["rows", "panels"])
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_sparse_input_to_a_row_operation(monkeypatch, split, precision):
+    force(monkeypatch, 3, split, 37)
+    assert_like_array_engine([150, Residual(20), 5], 203, 0.1, sparse.csr_array, precision, batch_size=101)
 
 
 @pytest.mark.parametrize("split", ["rows", "panels"])
@@ -119,10 +137,14 @@ def test_threads_change_no_bit_of_a_plan(monkeypatch):
 
 def test_plans_suit_the_step():
     target = Target(64, 32, 4, "x86")
-    assert plan.useful_threads((4, 8, 3), 16, TRAIN, target.lanes) == 1
-    assert plan.useful_threads((784, 2048, 2048, 10), 512, TRAIN, target.lanes) >= 64
-    assert plan.choose((32, 64, 64, 16), 4096, TRAIN, 8, target, False).split == "rows"
-    assert plan.choose((2048, 2048, 2048, 10), 256, TRAIN, 8, target, False).split != "rows"
+
+    def shape(*layers):
+        return Blueprint.checked(layers, "relu", "quadratic", None, "float32", 0).architecture
+
+    assert plan.useful_threads(shape(4, 8, 3), 16, TRAIN, target.lanes) == 1
+    assert plan.useful_threads(shape(784, 2048, 2048, 10), 512, TRAIN, target.lanes) >= 64
+    assert plan.choose(shape(32, 64, 64, 16), 4096, TRAIN, 8, target, False).split == "rows"
+    assert plan.choose(shape(2048, 2048, 2048, 10), 256, TRAIN, 8, target, False).split != "rows"
 
 
 class RanksAsThreads:
@@ -162,7 +184,7 @@ def engine_like(net, kind, *arguments):
 
 @pytest.mark.parametrize("clip", [0.0, 0.1])
 def test_ranks_on_unlike_machines_end_with_the_same_bits(clip):
-    net = with_random_biases(gpubp.Network([150, 200, 30, 4], device="cpu", precision="float64"))
+    net = with_random_biases(gpubp.Network([150, 200, Residual(30), 4], device="cpu", precision="float64"))
     data = Data(*make_data(net, 2002))  # the last step has 2 rows for 3 ranks
     steps = steps_of(gpubp.Adam(), 3, 1000, dropout=(0.2, 0.0), clip=clip)
     alone = engine_like(net, ArrayEngine)

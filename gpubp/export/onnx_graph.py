@@ -1,4 +1,4 @@
-"""A network as an ONNX graph. Activations are translated from their expressions, so users' own export too."""
+"""A network as an ONNX graph. Formulas are translated from their expressions, so users' own export too."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from gpubp.activations import ACTIVATIONS, Activation
+from gpubp.activations import ACTIVATIONS
 from gpubp.data.scaling import needs_float64
 from gpubp.network import Network
+from gpubp_kernels.architecture import Architecture, Rowwise
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.formulas import Z
-from gpubp_kernels.symbolic.expr import Expr, evaluate, varies_along_row
+from gpubp_kernels.symbolic.expr import REDUCTIONS, Expr, evaluate
 from gpubp_kernels.symbolic.rewrite import lower
 
 _OPSET, _IR_VERSION = 18, 8  # a pair from 2022, which every maintained runtime reads
@@ -47,15 +48,33 @@ class Graph:
     def cast(self, x: str, source: np.dtype[Any], target: np.dtype[Any]) -> str:
         return x if source == target else self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(target))
 
-    def activation(self, f: Activation, z: str) -> str:
-        if f.expression in _WHOLE:
-            return self.node(_WHOLE[f.expression], z)
-        expression = lower(f.expression)
-        (a,) = evaluate([expression], {Z: z}, lambda node, operands: self._operation(node, operands, z))
+    def formula(self, written: Expr, z: str, parameters: Mapping[Expr, str] = {}) -> str:
+        """An activation or a row formula."""
+        if written in _WHOLE:
+            return self.node(_WHOLE[written], z)
+        expression = lower(written)
+        (a,) = evaluate([expression], {Z: z, **parameters}, lambda node, operands: self._operation(node, operands, z))
         return self._along_row(a, expression, z)
 
+    def network(self, architecture: Architecture, parameters: Mapping[str, HostArray], x: str) -> str:
+        """a[L], from a[0]. Parameters keep their names."""
+        a = [x]
+        for name, values in parameters.items():
+            self.constant(values, name=name)
+        for operation, blocks in zip(architecture.operations, architecture.operation_blocks, strict=True):
+            names = [parameter.name for block in blocks for parameter in (block.weight, block.bias) if parameter]
+            if isinstance(operation, Rowwise):
+                formula = operation.formula
+                a.append(self.formula(formula.written, a[-1], dict(zip(formula.parameters, names, strict=True))))
+            else:
+                z = self.node("Gemm", a[-1], *names, transB=1)
+                z = z if operation.skip is None else self.node("Add", z, a[operation.skip])
+                a.append(self.formula(operation.unit.written, z) if operation.unit else z)
+        return self.formula(architecture.head.written, a[-1])
+
     def _along_row(self, x: str, expression: Expr, z: str) -> str:
-        return x if varies_along_row(expression) else self.node("Expand", x, self.node("Shape", z))
+        """`x` in the shape of z."""
+        return x if _has_shape_of_z(expression) else self.node("Expand", x, self.node("Shape", z))
 
     def _operation(self, expression: Expr, operands: list[str], z: str) -> str:
         op, node = expression.op, self.node
@@ -79,10 +98,13 @@ class Graph:
         raise ValueError(f"ONNX has no counterpart of the operation {op}")
 
 
+def _has_shape_of_z(expression: Expr) -> bool:
+    return evaluate([expression], {Z: True}, lambda node, operands: node.op not in REDUCTIONS and any(operands))[0]
+
+
 def build(net: Network, input_dtype: Any, affine: HostArray | None, metadata: Mapping[str, str]) -> ModelProto:
-    weights, biases = net.weights, net.biases
-    dtype = weights[0].dtype
-    if sum(array.nbytes for array in weights + biases) > _MAX_BYTES:
+    dtype = net.architecture.dtype
+    if net.architecture.n_parameters * dtype.itemsize > _MAX_BYTES:
         raise ValueError("an ONNX file holds at most 2 GiB of weights")
     needed = np.dtype(np.float64) if net.scaling is not None and needs_float64(*net.scaling) else dtype
     given = needed if input_dtype is None else np.dtype(input_dtype)
@@ -94,10 +116,7 @@ def build(net: Network, input_dtype: Any, affine: HostArray | None, metadata: Ma
         current = np.result_type(given, needed)
         a = graph.node("Sub", graph.cast(a, given, current), graph.constant(net.scaling[0], current, "centre"))
         a = graph.node("Mul", a, graph.constant(net.scaling[1], current, "factor"))
-    a = graph.cast(a, current, dtype)
-    for i, (w, b, f) in enumerate(zip(weights, biases, (*net.activations, net.output), strict=True)):
-        names = graph.constant(w, name=f"layers.{i}.weight"), graph.constant(b, name=f"layers.{i}.bias")
-        a = graph.activation(f, graph.node("Gemm", a, *names, transB=1))
+    a = graph.network(net.architecture, net.parameters, graph.cast(a, current, dtype))
     result, width = dtype, net.layers[-1]
     if affine is not None:
         wide = needs_float64(affine[0], 1 / np.where(affine[1], affine[1], 1))

@@ -1,6 +1,6 @@
 """A network as a `torch.nn.Sequential`, and back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from gpubp import ops
 from gpubp.activations import ACTIVATIONS, Activation
 from gpubp.costs import Cost
+from gpubp.layers import LayerNorm
 from gpubp.network import Network
+from gpubp_kernels.architecture import Rowwise
 from gpubp_kernels.backend import HostArray
-from gpubp_kernels.formulas import Z
+from gpubp_kernels.formulas import RowFormula, Z
 from gpubp_kernels.symbolic.expr import REDUCTIONS, Expr, evaluate
 from gpubp_kernels.symbolic.rewrite import stabilise
 
@@ -45,6 +47,19 @@ class OutputScaling(nn.Module):
         return self.scaling[0] + self.scaling[1] * a
 
 
+def _on_tensors(written: Expr, z: Tensor, parameters: Mapping[Expr, Tensor] = {}) -> Tensor:
+    def compute(node: Expr, operands: list[Tensor]) -> Any:
+        if node.op == "constant":
+            return z.new_tensor(node.label)
+        if node.op in REDUCTIONS:
+            return (torch.sum if node.op == "sum" else torch.amax)(operands[0].expand_as(z), -1, keepdim=True)
+        if node.op == "softplus":
+            return torch.logaddexp(operands[0], z.new_zeros(()))
+        return getattr(torch, {"equal": "eq", "power": "pow"}.get(node.op, node.op))(*operands)
+
+    return evaluate([stabilise(written)], {Z: z, **parameters}, compute)[0].expand_as(z)
+
+
 class Formula(nn.Module):
     """An activation for which PyTorch has no module."""
 
@@ -53,19 +68,28 @@ class Formula(nn.Module):
         self.activation = activation
 
     def forward(self, z: Tensor) -> Tensor:
-        def compute(node: Expr, operands: list[Tensor]) -> Any:
-            if node.op == "constant":
-                return z.new_tensor(node.label)
-            if node.op in REDUCTIONS:
-                return (torch.sum if node.op == "sum" else torch.amax)(operands[0].expand_as(z), -1, keepdim=True)
-            if node.op == "softplus":
-                return torch.logaddexp(operands[0], z.new_zeros(()))
-            return getattr(torch, {"equal": "eq", "power": "pow"}.get(node.op, node.op))(*operands)
-
-        return evaluate([stabilise(self.activation.expression)], {Z: z}, compute)[0].expand_as(z)
+        return _on_tensors(self.activation.expression, z)
 
     def extra_repr(self) -> str:
         return self.activation.name
+
+
+class RowOperation(nn.Module):
+    """A row operation for which PyTorch has no module."""
+
+    def __init__(self, formula: RowFormula, vectors: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.written, self.symbols, self.vectors = formula.written, formula.parameters, nn.ParameterList(vectors)
+
+    def forward(self, a: Tensor) -> Tensor:
+        return _on_tensors(self.written, a, dict(zip(self.symbols, self.vectors, strict=True)))
+
+
+class Skip(nn.Sequential):
+    """`a + modules(a)`."""
+
+    def forward(self, a: Tensor) -> Any:
+        return a + super().forward(a)
 
 
 _MODULES: dict[str, Callable[[], nn.Module]] = {
@@ -101,15 +125,40 @@ _COSTS = {"softmax": "log_likelihood", "sigmoid": "cross_entropy", "exp": "poiss
 
 
 def to_sequential(net: Network, affine: HostArray | None) -> nn.Sequential:
+    architecture, values, activations = net.architecture, net.parameters, iter(net.activations)
     dtype = torch.float64 if net.precision == "float64" else torch.float32
     modules: list[nn.Module] = [] if net.scaling is None else [InputScaling(net.scaling, dtype)]
-    for w, b, f in zip(net.weights, net.biases, (*net.activations, net.output), strict=True):
-        linear = nn.Linear(w.shape[1], w.shape[0], device="meta")  # draws nothing from PyTorch's generator
-        linear.weight, linear.bias = nn.Parameter(torch.tensor(w)), nn.Parameter(torch.tensor(b))
-        modules.append(linear)
-        if f.expression is not Z:
-            modules.append(_MODULES[f.name]() if f.name in _MODULES and ACTIVATIONS[f.name] is f else Formula(f))
+    ends = [len(modules)]  # how many of them make each value
+    for operation, blocks in zip(architecture.operations, architecture.operation_blocks, strict=True):
+        own = [nn.Parameter(torch.tensor(values[p.name])) for block in blocks for p in (block.weight, block.bias) if p]
+        if isinstance(operation, Rowwise):
+            modules.append(_row_module(operation.formula, own))
+        else:
+            modules.append(_holding(nn.Linear(blocks[0].n_in, operation.n_out, device="meta"), *own))
+            if operation.skip is not None:
+                modules[ends[operation.skip] :] = [Skip(*modules[ends[operation.skip] :])]
+            modules += _activation_modules(next(activations)) if operation.unit else []
+        ends.append(len(modules))
+    modules += _activation_modules(net.output)
     return nn.Sequential(*modules, *([] if affine is None else [OutputScaling(affine, dtype)]))
+
+
+def _holding(module: nn.Linear | nn.LayerNorm, weight: nn.Parameter, bias: nn.Parameter) -> nn.Module:
+    """A module made on the meta device, which draws nothing from PyTorch's generator, with these parameters."""
+    module.weight, module.bias = weight, bias
+    return module
+
+
+def _row_module(formula: RowFormula, vectors: list[nn.Parameter]) -> nn.Module:
+    if formula is LayerNorm().row_formula():
+        return _holding(nn.LayerNorm(len(vectors[0]), LayerNorm.EPSILON, device="meta"), *vectors)
+    return RowOperation(formula, vectors)
+
+
+def _activation_modules(f: Activation) -> list[nn.Module]:
+    if f.expression is Z:
+        return []
+    return [_MODULES[f.name]() if f.name in _MODULES and ACTIVATIONS[f.name] is f else Formula(f)]
 
 
 def from_sequential(sequential: nn.Module, cost: str | Cost | None, settings: dict[str, Any]) -> Network:

@@ -34,6 +34,11 @@ class Unit:
     slope: Expr
     slope_from_value: Expr | None
 
+    @property
+    def slope_from_kept(self) -> Expr:
+        """f', of what was kept for the way back as A: the value if that will do, and else the slope itself."""
+        return A if self.slope_from_value is None else self.slope_from_value
+
     @cached_property
     def dropped(self) -> Unit:
         """This activation followed by dropout. It also reads DROPOUT_SCALE and `counters`' ROW_KEY, UNIT, THRESHOLD."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Literal
 
 from gpubp_kernels.array_engine import ArrayEngine
 from gpubp_kernels.backend import Array, DeviceError, on_gpu, to_host
 from gpubp_kernels.contract import Data, Engine, Steps
-from gpubp_kernels.cpu import plan
 from gpubp_kernels.cpu.engine import CpuEngine
 from gpubp_kernels.cuda import sweeps
 from gpubp_kernels.cuda.choice import Work
@@ -32,9 +32,10 @@ def isolate(engine: Engine, name: KernelName, layer: int, data: Data, steps: Ste
     change.
     """
     if isinstance(engine, CpuEngine):
-        sizes, runner = engine.architecture.sizes, engine.runner_in_stages(data, steps)
-        runner.run_phases(range(plan.stage_of("gradient", len(sizes) - 2, sizes)))
-        return lambda count: runner.repeat_phase(plan.stage_of(name, layer, sizes), count)
+        runner = engine.runner_in_stages(data, steps)
+        stages = [stage for _, stage in runner.memory.table.stages]
+        runner.run_phases(range(len(stages) - len(engine.architecture.blocks)))  # all but the gradients
+        return partial(runner.repeat_phase, stages.index(_find(stages, name, layer)))
     if isinstance(engine, CudaEngine):
         return _on_a_plan(engine, name, layer, data, steps)
     assert isinstance(engine, ArrayEngine)

@@ -179,6 +179,15 @@ def _delta(a: Tensor) -> Tensor:
     return a._replace(role="delta")
 
 
+def result_of(stage: Stage) -> Tensor:
+    """The tensor whose shape a stage works on. For an outer product, that is the delta."""
+    if isinstance(stage, DenseBackward | RowBackward):
+        return stage.then.delta
+    if isinstance(stage, DenseForward | RowForward):
+        return stage.a
+    return stage.z if isinstance(stage, OutputAndCost) else stage.delta
+
+
 def tensors(record: tuple[object, ...]) -> Iterator[Tensor]:
     """All that a stage reads or writes."""
     for field in record:

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpubp_kernels.cpu.machine import call, jit, job_at, layer_at, plan_at
-from gpubp_kernels.cpu.records import BLOCK_ROWS, DENSE_DEPTH, LAYER, MASK_BITS, PANEL_VECTORS, Layer, Slice, StepPlan
+from gpubp_kernels.cpu.machine import call, jit, job_at, plan_at, stage_at
+from gpubp_kernels.cpu.records import (
+    BLOCK_ROWS,
+    DENSE_DEPTH,
+    MASK_BITS,
+    PANEL_VECTORS,
+    STAGE,
+    Slice,
+    StageEntry,
+    StepPlan,
+)
 
 DENSE, SPARSE, LISTED = range(3)
 _SAMPLE_ROWS = 6
-_LAYER_BYTES = LAYER.itemsize
+_STAGE_BYTES = STAGE.itemsize
 
 
 class Matrix(NamedTuple):
@@ -26,7 +35,7 @@ class Matmul(NamedTuple):
     right: Matrix
     depth: int
     start: Matrix
-    packs_weights: bool  # `right` is then W^T of the layer above, transposed a block at a time
+    packs_weights: bool  # `right` is then W^T, transposed a block at a time
 
 
 class Region(NamedTuple):
@@ -39,8 +48,8 @@ class Region(NamedTuple):
 
 
 @jit
-def layer_of(plan: StepPlan, index: int) -> Layer:
-    return layer_at(plan.layers + index * _LAYER_BYTES)
+def stage_of(plan: StepPlan, index: int) -> StageEntry:
+    return stage_at(plan.stages + index * _STAGE_BYTES)
 
 
 @jit
@@ -55,11 +64,11 @@ def even_size(count: int, most: int, unit: int) -> int:
 
 
 @jit
-def panel_of(me: Slice, layer: Layer, column: int) -> tuple[int, int]:
+def panel_of(me: Slice, stage: StageEntry, column: int) -> tuple[int, int]:
     """The offset in a slot of the panel that begins at `column`, and its width in vectors."""
     plan = plan_at(me.plan)
-    vectors = ceil_div(min(layer.panel, layer.n_out - column), plan.lanes)
-    return layer.weights + column * (layer.n_in + 1) * plan.item, vectors
+    vectors = ceil_div(min(stage.panel, stage.n_out - column), plan.lanes)
+    return stage.weights + column * (stage.n_in + 1) * plan.item, vectors
 
 
 @jit
@@ -78,12 +87,13 @@ def density(me: Slice, a: int, a_row: int, rows: int, columns: int, depth: int, 
 
 
 @jit
-def _transposed_weights(me: Slice, layer: Layer, first: int, count: int, column: int, vectors: int) -> int:
+def _transposed_weights(me: Slice, stage: StageEntry, first: int, count: int, column: int, vectors: int) -> int:
     """Rows `first` to `first + count` of W^T, from `column` on, as a panel in the slice's own memory."""
     plan = plan_at(me.plan)
     for j in range(first, first + count, plan.lanes):
-        within = j % layer.panel
-        offset, panel_vectors = panel_of(me, layer, j - within)
+        within = j % stage.weights_panel
+        offset = stage.weights + (j - within) * (stage.n_out + 1) * plan.item
+        panel_vectors = ceil_div(min(stage.weights_panel, stage.n_in - j + within), plan.lanes)
         source = plan.parameters + offset + column * panel_vectors * plan.width + within * plan.item
         target = me.packed + (j - first) * vectors * plan.width
         call(plan.transpose, (target, vectors * plan.width, source, panel_vectors * plan.width, vectors))
@@ -91,8 +101,8 @@ def _transposed_weights(me: Slice, layer: Layer, first: int, count: int, column:
 
 
 @jit
-def multiply(me: Slice, layer: Layer, matmul: Matmul, region: Region, out: Matrix, epilogue: int) -> None:
-    """One region of a matmul for `layer`, handed to the kernel `epilogue` or, without one, left in `out`.
+def multiply(me: Slice, stage: StageEntry, matmul: Matmul, region: Region, out: Matrix, epilogue: int) -> None:
+    """One region of a matmul for `stage`, handed to the kernel `epilogue` or, without one, left in `out`.
 
     Some rows of the panel stay in a near cache while a block of rows passes over them.
     """
@@ -108,7 +118,7 @@ def multiply(me: Slice, layer: Layer, matmul: Matmul, region: Region, out: Matri
             terms, panel = min(span, depth - p), b.address + p * b.row
             closing = p + terms == depth
             if packs_weights:
-                panel = _transposed_weights(me, layer_of(plan, layer.index + 1), p, terms, column, vectors)
+                panel = _transposed_weights(me, stage, p, terms, column, vectors)
             for row in range(top, bottom, handful):
                 rows, left = min(handful, bottom - row), a.address + row * a.row + p * a.column
                 sums = me.sums + (row - top) * sums_row if span < depth else me.sums
@@ -123,4 +133,4 @@ def multiply(me: Slice, layer: Layer, matmul: Matmul, region: Region, out: Matri
                         (to, to_row, source, source_row, left, a.row, a.column, panel, b.row, terms, vectors, rows),
                     )
                 if closing and epilogue:
-                    call(epilogue, (me, layer, sums, row, rows, column, vectors))
+                    call(epilogue, (me, stage, sums, row, rows, column, vectors))

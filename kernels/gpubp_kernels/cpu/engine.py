@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 
@@ -13,16 +13,18 @@ from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.contract import Data, Engine, NonFiniteInputError, ProcessGroup, Steps, share
 from gpubp_kernels.cpu import host, plan, ranks
-from gpubp_kernels.cpu.jobs import JobKind, Runner
+from gpubp_kernels.cpu.jobs import Runner
 from gpubp_kernels.cpu.memory import PanelLayout
 from gpubp_kernels.cpu.records import FORWARD, GRADIENT, SCAN, TRAIN
+from gpubp_kernels.cpu.table import JobKind
+from gpubp_kernels.formulas import UpdateRule
+from gpubp_kernels.lowering import Goal
 
 _KEPT_RUNNERS = 12
 _FEW_VALUES = 8192
 _CORES_SECONDS = 0.01  # for which the number of cores is taken as known: asking takes as long as a small step
 _UNIT_SCALE = np.array([[1.0, 0.0]])
-_choose = lru_cache(maxsize=256)(plan.choose)
-_useful_threads = lru_cache(maxsize=256)(plan.useful_threads)
+_FORWARD, _BACKWARD = Goal(), Goal(backward=True)
 
 
 def _is_surely_finite(x: HostArray, scaling: HostArray | None) -> bool:
@@ -30,6 +32,10 @@ def _is_surely_finite(x: HostArray, scaling: HostArray | None) -> bool:
     if scaling is not None or x.dtype.kind == "u":
         return scaling is None
     return x.size <= _FEW_VALUES and float(np.vdot(x, x)) < 1e38
+
+
+def _goal(steps: Steps) -> Goal:
+    return Goal(True, steps.dropout) if steps.dropout else _BACKWARD
 
 
 class CpuEngine(Engine):
@@ -42,6 +48,8 @@ class CpuEngine(Engine):
             PanelLayout(architecture, target or host.target(architecture.dtype.itemsize)),
         )
         self._slots = self._layout.allocate(1)
+        self._choose = lru_cache(maxsize=64)(partial(plan.choose, architecture))
+        self._useful_threads = lru_cache(maxsize=64)(partial(plan.useful_threads, architecture))
         self._runners: dict[tuple[Any, ...], Runner] = {}
         self._described: HostArray | None = None  # the outputs of the `predictor` whose job its runner still holds
         self._cores, self._cores_asked = 1, -math.inf
@@ -75,7 +83,7 @@ class CpuEngine(Engine):
     def train(self, data: Data, steps: Steps) -> HostArray:
         if steps.group is not None:
             return self._train_in_group(data, steps, steps.group)
-        runner = self._runner(TRAIN, data, steps.batch, steps)
+        runner = self._runner(TRAIN, data, steps.batch, _goal(steps), steps.rule)
         runner.describe(data, steps.batch, steps.factors, steps, self.steps)
         try:
             runner.run()
@@ -112,25 +120,31 @@ class CpuEngine(Engine):
         return cost, float(runner.memory.slices["right"].sum())
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
-        cost, runner = self._pass_over(GRADIENT, data, np.array([[scale, 0.0]]))
+        cost, runner = self._pass_over(GRADIENT, data, np.array([[scale, 0.0]]), goal=_BACKWARD)
         return cost, self._layout.read(runner.memory.gradient[0])
+
+    def backward(self, data: Data, inputs: bool) -> tuple[Array, Array | None]:
+        by_input = np.empty(data.x.shape, self.architecture.dtype) if inputs else None
+        runner = self._pass_over(GRADIENT, data, _UNIT_SCALE, by_input, Goal(True, given=True, inputs=inputs))[1]
+        return self._layout.read(runner.memory.gradient[0]), by_input
 
     def runner_in_stages(self, data: Data, steps: Steps) -> Runner:
         """For a step on all of `data` at once, in which each stage is a phase that can be run alone."""
         rows = data.x.shape[0]
-        runner = self._runner(TRAIN, data, rows, steps, plan.Choice(self._thread_count(TRAIN, rows), "stages", rows))
+        choice = plan.Choice(self._thread_count(TRAIN, rows), "stages", rows)
+        runner = self._runner(TRAIN, data, rows, _goal(steps), steps.rule, choice)
         runner.describe(data, rows, steps.factors[:1], steps, self.steps)
         return runner
 
     def _pass_over(
-        self, task: int, data: Data, factors: HostArray = _UNIT_SCALE, outputs: Array = None
+        self, task: int, data: Data, factors: HostArray = _UNIT_SCALE, outputs: Array = None, goal: Goal = _FORWARD
     ) -> tuple[float, Runner]:
         """One job over all the rows, in their own order."""
         if not isinstance(data.x, np.ndarray):
             self.place(data)
         if task == FORWARD:
             self._described = None
-        runner = self._runner(task, data, data.x.shape[0], None)
+        runner = self._runner(task, data, data.x.shape[0], goal)
         runner.describe(data, data.x.shape[0], factors, outputs=outputs)
         runner.run()
         if runner.job.failed:
@@ -144,8 +158,8 @@ class CpuEngine(Engine):
         vector_bytes, slices = np.frombuffer(group.broadcast(own.tobytes()), np.int64).tolist()
         if vector_bytes != target.vector_bytes:
             self._lay_out(PanelLayout(self.architecture, target._replace(vector_bytes=vector_bytes)))
-        choice = plan.in_stages(self.architecture.sizes, rows, slices, self._layout.target)
-        return ranks.train(self, self._runner(TRAIN, data, rows, steps, choice), data, steps, group)
+        choice = plan.in_stages(self.architecture, rows, slices, self._layout.target)
+        return ranks.train(self, self._runner(TRAIN, data, rows, _goal(steps), steps.rule, choice), data, steps, group)
 
     def _lay_out(self, layout: PanelLayout) -> None:
         slots = layout.allocate(len(self._slots))
@@ -156,7 +170,7 @@ class CpuEngine(Engine):
         self._layout, self._slots = layout, slots
 
     def _thread_count(self, task: int, rows: int) -> int:
-        useful = _useful_threads(self.architecture.sizes, rows, task, self._layout.target.lanes)
+        useful = self._useful_threads(rows, task, self._layout.target.lanes)
         if useful == 1:
             return 1
         if not self._threads and (now := monotonic()) > self._cores_asked + _CORES_SECONDS:
@@ -165,13 +179,19 @@ class CpuEngine(Engine):
         return useful if useful < most else most
 
     def _runner(
-        self, task: int, data: Data, rows: int, steps: Steps | None, choice: plan.Choice | None = None
+        self,
+        task: int,
+        data: Data,
+        rows: int,
+        goal: Goal,
+        rule: UpdateRule | None = None,
+        choice: plan.Choice | None = None,
     ) -> Runner:
         """The memory and kernels for steps of `rows` rows. A few are kept, as calls alternate."""
         x, sparse = data.x, not isinstance(data.x, np.ndarray)
         if choice is None:
             threads = self._thread_count(task, rows)
-            choice = _choose(self.architecture.sizes, rows, task, threads, self._layout.target, sparse)
+            choice = self._choose(rows, task, threads, self._layout.target, sparse)
         kind = (
             task,
             choice,
@@ -179,8 +199,8 @@ class CpuEngine(Engine):
             data.scaling is not None,
             self._most_entries(x, choice.chunk) if sparse else None,
             0 if data.y is None else data.y.ndim,
-            steps and steps.rule,
-            steps.dropout if steps else (),
+            rule,
+            goal,
         )
         if (runner := self._runners.get(kind)) is None:
             if len(self._runners) == _KEPT_RUNNERS:

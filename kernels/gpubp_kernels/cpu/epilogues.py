@@ -6,7 +6,7 @@ take the same arguments, so that one loop serves the three matmuls.
 
 from gpubp_kernels import counters
 from gpubp_kernels.cpu.functions import on_vectors
-from gpubp_kernels.cpu.records import JOB, LAYER, PLAN, SLICE
+from gpubp_kernels.cpu.records import JOB, PLAN, SLICE, STAGE
 from gpubp_kernels.cpu.vector import DOUBLE, WORD, Record, Value, Variable, Writer
 from gpubp_kernels.formulas import DROPOUT_SCALE, A, G, Unit, UpdateRule, W, Z
 
@@ -23,28 +23,30 @@ def word(value: Value) -> Value:
 
 
 def activate(
-    k: Writer, unit: Unit, training: bool,
-    *, share: Value, layer: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
+    k: Writer, unit: Unit, stores_slope: bool, adds: bool,
+    *, share: Value, stage: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
 ) -> None:  # fmt: skip
-    """a = f(z), with dropout if `unit` has it. In training, f'(z) is saved too unless it follows from a."""
-    (me, _, job), this = records_of(share), Record(LAYER, layer)
-    corner, stride = me.activations + row * this.a_row + column * k.item, this.a_row
+    """a = f(z), with dropout if `unit` has it. If it `adds`, z includes the skip."""
+    (me, _, job), this = records_of(share), Record(STAGE, stage)
+    corner, stride = me.activations + row * this.row + column * k.item, this.row
     outputs = [(unit.value, corner + this.a)]
-    if training and unit.slope_from_value is None:
-        outputs.append((unit.slope, corner + this.saved))
+    if stores_slope:
+        outputs.append((unit.slope, corner + this.kept))
     known = {
         counters.KEY: word(job.key),
         counters.STEP: word(job.lifetime_step + me.step),
-        counters.LAYER: word(this.index),
+        counters.LAYER: word(this.number),
         counters.THRESHOLD: word(this.threshold),
         DROPOUT_SCALE: this.dropout_scale.to(k.real).broadcast(),
     }
-    position = job.batch_offset + me.position + row
+    position, skip = job.batch_offset + me.position + row, corner + this.skip
     with k.loop(rows) as i:
         known[counters.POSITION] = word(position + i)
         (known[counters.ROW_KEY],) = on_vectors(k, [counters.DROPOUT_ROW_KEY], known)
         with k.loop(vectors) as j:
             known[Z] = k.load(sums + (i * vectors + j) * k.width)
+            if adds:
+                known[Z] += k.load(skip + i * stride + j * k.width)
             known[counters.UNIT] = k.positions(column + j * k.lanes)
             values = on_vectors(k, [formula for formula, _ in outputs], known)
             for (_, address), value in zip(outputs, values, strict=True):
@@ -53,26 +55,26 @@ def activate(
 
 def hadamard(
     k: Writer, unit: Unit,
-    *, share: Value, layer: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
+    *, share: Value, stage: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
 ) -> None:  # fmt: skip
     """delta = (W^T delta) * f'(z). Lanes past the layer's width become 0, which keeps their weights at 0."""
-    me, this = Record(SLICE, share), Record(LAYER, layer)
-    corner, stride = me.activations + row * this.a_row + column * k.item, this.a_row
-    slope, saved = (A, this.saved) if unit.slope_from_value is None else (unit.slope_from_value, this.a)
+    me, this = Record(SLICE, share), Record(STAGE, stage)
+    corner, stride = me.activations + row * this.row + column * k.item, this.row
+    slope, kept = unit.slope_from_kept, this.kept
     dropout_scale, delta, n_out = this.dropout_scale.to(k.real).broadcast(), this.delta, word(this.n_out)
     with k.loop(rows) as i, k.loop(vectors) as j:
         place = corner + i * stride + j * k.width
-        (factor,) = on_vectors(k, [slope], {A: k.load(place + saved), DROPOUT_SCALE: dropout_scale})
+        (factor,) = on_vectors(k, [slope], {A: k.load(place + kept), DROPOUT_SCALE: dropout_scale})
         product = k.load(sums + (i * vectors + j) * k.width) * factor
         k.store(place + delta, (k.positions(column + j * k.lanes) < n_out).where(product, 0))
 
 
 def update(
     k: Writer, rule: UpdateRule,
-    *, share: Value, layer: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
+    *, share: Value, stage: Value, sums: Value, row: Value, rows: Value, column: Value, vectors: Value,
 ) -> None:  # fmt: skip
     """Add the penalty to a gradient, and step its weights and moments in place. Row `n_in` is the biases."""
-    (me, plan, job), this = records_of(share), Record(LAYER, layer)
+    (me, plan, job), this = records_of(share), Record(STAGE, stage)
     weights = plan.parameters + this.weights + column * (this.n_in + 1) * k.item + row * vectors * k.width
     slots = {symbol: weights + i * plan.slot for i, symbol in enumerate((W, *rule.moments))}
     table = job.coefficients + me.step * job.coefficients_row

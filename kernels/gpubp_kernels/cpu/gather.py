@@ -8,7 +8,7 @@ from llvmlite import ir
 from gpubp_kernels import counters
 from gpubp_kernels.cpu.epilogues import records_of, word
 from gpubp_kernels.cpu.functions import on_vectors
-from gpubp_kernels.cpu.records import AHEAD_ROWS, LAYER
+from gpubp_kernels.cpu.records import AHEAD_ROWS, STAGE
 from gpubp_kernels.cpu.vector import BYTE, DOUBLE, FLOAT, LONG, WORD, Record, Value, Variable, Writer
 
 _ELEMENTS: dict[int, ir.Type] = {1: BYTE, 2: ir.IntType(16), 4: FLOAT, 8: DOUBLE}
@@ -39,17 +39,17 @@ def _from_half(bits: Value) -> Value:
 
 
 def gather(
-    k: Writer, source_item: int, scaled: bool, *, share: Value, first: Value, last: Value, known: Value
-) -> Value:
+    k: Writer, source_item: int, scaled: bool,
+    *, share: Value, stage: Value, first: Value, last: Value, known: Value,
+) -> Value:  # fmt: skip
     """Copy rows of x into a[0], scaled in float64 and then converted. Returns non-zero if one is not finite.
 
     The order is `known` some way past the `last` row, for prefetching.
     """
-    me, plan, job = records_of(share)
-    layer = Record(LAYER, plan.layers)
+    (me, _, job), this = records_of(share), Record(STAGE, stage)
     begin, columns = me.first_input, me.last_input - me.first_input
-    order, inputs, stride = me.order, me.activations + plan.inputs + begin * k.item, layer.a_in_row
-    x, x_row, scaling, n_in = job.x + begin * source_item, job.x_row, job.scaling + 8 * begin, layer.n_in
+    order, inputs, stride = me.order, me.activations + this.a + begin * k.item, this.row
+    x, x_row, scaling, n_in = job.x + begin * source_item, job.x_row, job.scaling + 8 * begin, this.n_out
     whole, ahead = columns & -k.lanes, (k.constant(_AHEAD_BYTES) // (columns * source_item + 1) + 1).minimum(AHEAD_ROWS)
     y, y_row, weight = job.y, job.y_row, job.weight
     integer = ir.IntType(8 * k.item)

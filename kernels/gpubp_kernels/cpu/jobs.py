@@ -1,19 +1,20 @@
 """Jobs for the compiled step: linking the kernels that one needs, describing it, and running it."""
 
 import ctypes
-from functools import lru_cache, partial
+from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpubp_kernels import counters
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Data, Steps
-from gpubp_kernels.cpu import compiler, epilogues, gather, head, plan, processor, threads, tiles
-from gpubp_kernels.cpu.memory import PanelLayout, Workspace, address
-from gpubp_kernels.cpu.records import DONE, FORWARD, JOB, SCAN
-from gpubp_kernels.formulas import UpdateRule
+from gpubp_kernels.cpu import compiler, epilogues, gather, plan, processor, threads, tiles
+from gpubp_kernels.cpu.memory import PanelLayout, address
+from gpubp_kernels.cpu.records import DONE, JOB, SCAN
+from gpubp_kernels.cpu.table import JobKind, kernel
+from gpubp_kernels.cpu.workspace import Workspace
 
 ALL_PHASES = 1 << 62
 _WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
@@ -21,7 +22,6 @@ _CLOSE_SECONDS = 5e-4  # but if such calls follow each other this closely, it st
 _LONG_WORK = 500_000_000  # about 0.1 s on one core: Ctrl-C does not wait for the end of a longer step
 _ALWAYS: tuple[compiler.KernelWriter, ...] = (gather.shuffle, processor.set_mode, processor.relax)
 _MATMULS: tuple[compiler.KernelWriter, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add)
-_kernel = lru_cache(maxsize=1024)(compiler.kernel)
 
 
 class _JobFields(ctypes.Structure):
@@ -30,59 +30,31 @@ class _JobFields(ctypes.Structure):
     _fields_ = tuple((name, np.ctypeslib.as_ctypes_type(JOB[name])) for name in JOB.names or ())
 
 
-class JobKind(NamedTuple):
-    """All that decides a job's memory and kernels."""
-
-    task: int
-    choice: plan.Choice
-    x_item: int
-    scaled: bool
-    entries: int | None  # the most non-zeros in a chunk, or None for dense input
-    y_ndim: int  # 0 without targets
-    rule: UpdateRule | None
-    dropout: tuple[float, ...]
-
-
 class Runner:
     """Runs jobs of one kind on the parameters and moments in `slots`."""
 
     def __init__(self, layout: PanelLayout, slots: HostArray, kind: JobKind) -> None:
-        self.layout, self.kind, self.memory = layout, kind, Workspace(layout, kind.choice, kind.task, kind.entries)
+        self._step = compiler.as_function(compiler.numba_function("step", "run"))
+        self.layout, self.kind, self.memory = layout, kind, Workspace(layout, kind)
         self.job = _JobFields.from_buffer(self.memory.job)
         self.job.task, self.job.x_item, self.job.end_phase = kind.task, kind.x_item, ALL_PHASES
         self.memory.plan["parameters"], self.memory.plan["sleep"] = address(slots), threads.yield_address()
-        self._step = compiler.as_function(compiler.numba_function("step", "run"))
         self._link()
-        self._row_work = plan.step_work(layout.architecture.sizes, 64, kind.task, layout.target.lanes) / 64
+        self._row_work = plan.step_work(layout.architecture, 64, kind.task, layout.target.lanes) / 64
         self._long, self._is_shared, self._objectives = False, kind.choice.slices > 1, np.empty(0)
         self._slices, self._last_began = address(self.memory.slices), 0.0
         self._phases_done = self.memory.slices.view(np.int64)[DONE // 8 :].data
         self._arrays: tuple[Any, ...] = ()
 
     def _link(self) -> None:
-        kind, target, architecture = self.kind, self.layout.target, self.layout.architecture
-        links, backward, sparse = self.memory.plan, kind.task > FORWARD, kind.entries is not None
-        matmuls = _MATMULS + (tiles.transpose, epilogues.measure) * backward + (tiles.listed,) * sparse
+        """The kernels that are not a stage's own."""
+        kind, target, links = self.kind, self.layout.target, self.memory.plan
+        listed = (tiles.listed,) * (kind.entries is not None)
+        matmuls = _MATMULS + (tiles.transpose, epilogues.measure) * kind.goal.backward + listed
         for write in _ALWAYS + matmuls * (kind.task != SCAN):
-            links[write.__name__] = _kernel(write, target)
-        if sparse:
-            links["gather"] = compiler.numba_function("lists", "list_entries")
-        else:
-            links["gather"] = _kernel(gather.gather, target, kind.x_item, kind.scaled)
-        if kind.task == SCAN:
-            return
-        if kind.task == FORWARD:
-            links["output"] = _kernel(head.output, target, architecture.head.output)
-        if kind.y_ndim:
-            links["cost"] = _kernel(head.cost, target, architecture.head, backward, kind.y_ndim == 1)
+            links[write.__name__] = kernel(write, target)
         if kind.rule:
-            links["update"] = _kernel(epilogues.update, target, kind.rule)
-        rates = kind.dropout or [0.0] * len(architecture.hidden)
-        for layer, unit, rate in zip(self.memory.layers, architecture.hidden, rates, strict=False):
-            unit = unit.dropped if rate else unit
-            layer["activate"] = _kernel(epilogues.activate, target, unit, backward and unit.slope_from_value is None)
-            layer["hadamard"] = _kernel(epilogues.hadamard, target, unit) if backward else 0
-            layer["threshold"], layer["dropout_scale"] = counters.dropout_threshold(rate), 1 / (1 - rate)
+            links["update"] = kernel(epilogues.update, target, kind.rule)
 
     def describe(
         self,

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gpubp_kernels.cpu.compiler import OPTIONS
-from gpubp_kernels.cpu.records import JOB, LAYER, PLAN, SLICE, THREAD_POOL, Job, Layer, Slice, StepPlan, ThreadPool
+from gpubp_kernels.cpu.records import JOB, PLAN, SLICE, STAGE, THREAD_POOL, Job, Slice, StageEntry, StepPlan, ThreadPool
 from gpubp_kernels.cpu.vector import DOUBLE, LONG, WORD
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,16 +56,17 @@ def _record_at(layout: np.dtype[Any]) -> Any:
     return _primitive(numba.from_dtype(layout), 1, lambda builder, address: _at(builder, address, bytes_))
 
 
-_RECORDS = {"Job": JOB, "StepPlan": PLAN, "Layer": LAYER, "Slice": SLICE}
+_RECORDS = {"Job": JOB, "StepPlan": PLAN, "StageEntry": STAGE, "Slice": SLICE}
 job_at: Callable[[int], Job] = _record_at(JOB)
 plan_at: Callable[[int], StepPlan] = _record_at(PLAN)
-layer_at: Callable[[int], Layer] = _record_at(LAYER)
+stage_at: Callable[[int], StageEntry] = _record_at(STAGE)
 slice_at: Callable[[int], Slice] = _record_at(SLICE)
 pool_at: Callable[[int], ThreadPool] = _record_at(THREAD_POOL)
 read = _primitive(INT, 1, lambda b, address: b.load(_at(b, address)))
 read_word = _primitive(INT, 1, lambda b, address: b.sext(b.load(_at(b, address, WORD)), LONG))
 read_real = _primitive(numba.float64, 1, lambda b, address: b.load(_at(b, address, DOUBLE)))
 write = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b, address)))
+write_word = _primitive(numba.void, 2, lambda b, address, value: b.store(b.trunc(value, WORD), _at(b, address, WORD)))
 write_real = _primitive(numba.void, 2, lambda b, address, value: b.store(value, _at(b, address, DOUBLE)), numba.float64)
 acquire = _primitive(INT, 1, lambda b, address: b.load_atomic(_at(b, address), "acquire", 8))
 release = _primitive(numba.void, 2, lambda b, address, value: b.store_atomic(value, _at(b, address), "release", 8))

@@ -24,104 +24,107 @@ from gpubp_kernels.cpu.blocks import (
     panel_of,
     price,
 )
-from gpubp_kernels.cpu.machine import call, jit, job_at, plan_at
-from gpubp_kernels.cpu.records import PANEL_VECTORS, Layer, Slice
+from gpubp_kernels.cpu.machine import call, jit, plan_at
+from gpubp_kernels.cpu.records import PANEL_VECTORS, Slice, StageEntry
 
 _FLIP_PRICE = 12  # to transpose a vector of the gradient and pass it on, in the units of `price`
 
 
 @jit
-def my_rows(me: Slice, layer: Layer, column: int, rows: int, unit: int) -> tuple[int, int]:
+def my_rows(me: Slice, stage: StageEntry, column: int, rows: int, unit: int) -> tuple[int, int]:
     """This member's rows of the panel at `column`, in whole units.
 
     Members take whole panels where there are enough, and so keep the same weights in their own caches.
     """
     if me.members == 1:
         return 0, rows
-    width, units = min(layer.panel, layer.n_out - column), ceil_div(rows, unit)
-    first = (units * layer.n_out * me.member // me.members - units * column) // width
-    last = (units * layer.n_out * (me.member + 1) // me.members - units * column) // width
+    width, units = min(stage.panel, stage.n_out - column), ceil_div(rows, unit)
+    first = (units * stage.n_out * me.member // me.members - units * column) // width
+    last = (units * stage.n_out * (me.member + 1) // me.members - units * column) // width
     return max(first * unit, 0), min(last * unit, rows)
 
 
 @jit
-def my_weight_rows(me: Slice, layer: Layer, column: int) -> tuple[int, int]:
-    if layer.partial:
-        return me.first_input, me.last_input
-    return my_rows(me, layer, column, layer.n_in, plan_at(me.plan).lanes)
+def my_weight_rows(me: Slice, stage: StageEntry, column: int) -> tuple[int, int, bool]:
+    """Also whether the biases are this member's: they go with the last row, and without any rows with the panel."""
+    first, last = my_rows(me, stage, column, max(stage.n_in, 1), plan_at(me.plan).lanes)
+    if stage.partial:
+        first, last = me.first_input, me.last_input
+    return first, min(last, stage.n_in), first < last >= stage.n_in
 
 
 @jit
-def forward(me: Slice, layer: Layer, rows: int) -> None:
+def forward(me: Slice, stage: StageEntry, rows: int) -> None:
     """If the layer's inputs are split among the thread group, each member makes a partial sum for `join`."""
     plan, base = plan_at(me.plan), me.activations
-    lists = layer.index == 0 and job_at(plan.job).indptr != 0
-    begin, end = (me.first_input, me.last_input) if layer.partial else (0, layer.n_in)
-    a = Matrix(base + layer.a_in + begin * plan.item, layer.a_in_row, plan.item)
-    a = Matrix(base + plan.inputs, 8, 0) if lists else a
-    z = base + (layer.partial + me.member * plan.chunk * layer.a_row if layer.partial else layer.a)
-    for column in range(0, layer.n_out, layer.panel):
-        first, last = (0, rows) if layer.partial else my_rows(me, layer, column, rows, 1)
+    begin, end = (me.first_input, me.last_input) if stage.partial else (0, stage.n_in)
+    a = Matrix(base + stage.left + begin * plan.item, stage.left_row, plan.item)
+    a = Matrix(base + stage.left, 8, 0) if stage.listed else a
+    z = base + (stage.partial + me.member * plan.chunk * stage.row if stage.partial else stage.a)
+    for column in range(0, stage.n_out, stage.panel):
+        first, last = (0, rows) if stage.partial else my_rows(me, stage, column, rows, 1)
         if first < last:
-            offset, vectors = panel_of(me, layer, column)
+            offset, vectors = panel_of(me, stage, column)
             w_row = vectors * plan.width
             w = Matrix(plan.parameters + offset + begin * w_row, w_row, 0)
-            biases = Matrix(w.address + (end - begin) * w_row if end == layer.n_in else plan.zeros, 0, 0)
+            biases = Matrix(w.address + (end - begin) * w_row if end == stage.n_in else plan.zeros, 0, 0)
             kind = LISTED
-            if not lists:
+            if not stage.listed:
                 found = density(me, a.address + first * a.row, a.row, last - first, end - begin, end - begin, vectors)
                 kind = SPARSE if price(found, end - begin, vectors) < vectors else DENSE
-            out, epilogue = Matrix(z + column * plan.item, layer.a_row, 0), 0 if layer.partial else layer.activate
+            out, epilogue = Matrix(z + column * plan.item, stage.row, 0), 0 if stage.partial else stage.kernel
             matmul = Matmul(kind, left=a, right=w, depth=end - begin, start=biases, packs_weights=False)
-            multiply(me, layer, matmul, Region(first, last, column, vectors), out, epilogue)
+            multiply(me, stage, matmul, Region(first, last, column, vectors), out, epilogue)
 
 
 @jit
-def join(me: Slice, layer: Layer, first: int, last: int) -> None:
+def join(me: Slice, stage: StageEntry, first: int, last: int) -> None:
     """Finish some rows of a layer from the members' partial sums."""
     plan = plan_at(me.plan)
-    for column in range(0, layer.n_out, layer.panel):
-        vectors = panel_of(me, layer, column)[1]
+    for column in range(0, stage.n_out, stage.panel):
+        vectors = panel_of(me, stage, column)[1]
         for row in range(first, last, 32):
-            rows, corner = min(32, last - row), me.activations + row * layer.a_row + column * plan.item
-            out, out_row = (me.sums, vectors * plan.width) if layer.activate else (corner + layer.a, layer.a_row)
-            parts, stride = corner + layer.partial, plan.chunk * layer.a_row
-            call(plan.add, (out, out_row, parts, layer.a_row, stride, me.members, rows, vectors))
-            if layer.activate:
-                call(layer.activate, (me, layer, out, row, rows, column, vectors))
+            rows, corner = min(32, last - row), me.activations + row * stage.row + column * plan.item
+            out, out_row = (me.sums, vectors * plan.width) if stage.kernel else (corner + stage.a, stage.row)
+            parts, stride = corner + stage.partial, plan.chunk * stage.row
+            call(plan.add, (out, out_row, parts, stage.row, stride, me.members, rows, vectors))
+            if stage.kernel:
+                call(stage.kernel, (me, stage, out, row, rows, column, vectors))
 
 
 @jit
-def backward(me: Slice, layer: Layer, above: Layer, rows: int) -> None:
-    plan, depth = plan_at(me.plan), above.n_out
-    a, zeros = Matrix(me.activations + above.delta, above.a_row, plan.item), Matrix(plan.zeros, 0, 0)
-    for column in range(0, layer.n_out, layer.panel):
-        first, last = my_rows(me, layer, column, rows, 1)
+def backward(me: Slice, stage: StageEntry, rows: int) -> None:
+    """The sums start from the delta of any skip."""
+    plan, depth = plan_at(me.plan), stage.n_in
+    a, zeros = Matrix(me.activations + stage.left, stage.left_row, plan.item), Matrix(plan.zeros, 0, 0)
+    for column in range(0, stage.n_out, stage.panel):
+        first, last = my_rows(me, stage, column, rows, 1)
         if first < last:
-            vectors = panel_of(me, layer, column)[1]
+            vectors = panel_of(me, stage, column)[1]
             found = density(me, a.address + first * a.row, a.row, last - first, depth, depth, vectors)
             kind, w = (
                 SPARSE if price(found, depth, vectors) < vectors else DENSE,
                 Matrix(me.packed, vectors * plan.width, 0),
             )
-            matmul = Matmul(kind, left=a, right=w, depth=depth, start=zeros, packs_weights=True)
-            multiply(me, layer, matmul, Region(first, last, column, vectors), zeros, layer.hadamard)
+            start = Matrix(me.activations + stage.skip + column * plan.item, stage.row, 0) if stage.skip else zeros
+            matmul = Matmul(kind, left=a, right=w, depth=depth, start=start, packs_weights=True)
+            multiply(me, stage, matmul, Region(first, last, column, vectors), zeros, stage.kernel)
 
 
 @jit
 def _outer_transposed(
-    me: Slice, layer: Layer, rows: int, region: Region, stored: int, adding: bool, update: int
+    me: Slice, stage: StageEntry, rows: int, region: Region, stored: int, adding: bool, update: int
 ) -> None:
     """`outer` for one region of the weights, as (delta^T a_in)^T."""
     plan, (first, last, column, vectors) = plan_at(me.plan), region
-    delta = Matrix(me.activations + layer.delta + column * plan.item, plan.item, layer.a_row)
+    delta = Matrix(me.activations + stage.delta + column * plan.item, plan.item, stage.row)
     size, w_row = even_size(last - first, PANEL_VECTORS * plan.lanes, plan.lanes), vectors * plan.width
     for top in range(first, last, size):
         across = ceil_div(min(size, last - top), plan.lanes)
-        a_in = Matrix(me.activations + layer.a_in + top * plan.item, layer.a_in_row, 0)
+        a_in = Matrix(me.activations + stage.left + top * plan.item, stage.left_row, 0)
         matmul = Matmul(SPARSE, left=delta, right=a_in, depth=rows, start=Matrix(plan.zeros, 0, 0), packs_weights=False)
         out = Matrix(me.sums, across * plan.width, 0)
-        multiply(me, layer, matmul, Region(0, vectors * plan.lanes, 0, across), out, 0)
+        multiply(me, stage, matmul, Region(0, vectors * plan.lanes, 0, across), out, 0)
         for row in range(top, min(top + size, last), plan.lanes):
             count, place = min(plan.lanes, last - row), stored + row * w_row
             call(plan.transpose, (me.packed, w_row, me.sums + (row - top) * plan.item, out.row, vectors))
@@ -129,45 +132,47 @@ def _outer_transposed(
                 target = me.packed if update else place
                 call(plan.add, (target, 0, me.packed, 0, place - me.packed, 1 + adding, 1, count * vectors))
             if update:
-                call(update, (me, layer, me.packed, row, count, column, vectors))
+                call(update, (me, stage, me.packed, row, count, column, vectors))
 
 
 @jit
-def outer(me: Slice, layer: Layer, rows: int, stored: int, adding: bool, update: int) -> None:
-    """A chunk's gradient, added to the one at `stored` if `adding`, and left there unless `update` takes it."""
-    plan, base = plan_at(me.plan), me.activations
-    lists = layer.index == 0 and job_at(plan.job).indptr != 0
-    a = Matrix(base + layer.a_in, plan.item, layer.a_in_row)
-    a = Matrix(base + plan.inputs + 8 * (plan.chunk + 1), 8, 0) if lists else a
-    for column in range(0, layer.n_out, layer.panel):
-        first, last = my_weight_rows(me, layer, column)
-        if first >= last:
-            continue
-        offset, vectors = panel_of(me, layer, column)
-        out, region = Matrix(stored + offset, vectors * plan.width, 0), Region(first, last, column, vectors)
-        delta = Matrix(base + layer.delta + column * plan.item, layer.a_row, 0)
-        start, kind, flip = out if adding else Matrix(plan.zeros, 0, 0), LISTED, False
-        if not lists:
-            found = density(me, a.address + first * a.row, a.column, rows, last - first, rows, vectors)
-            straight = price(found, rows, vectors)
-            kind = SPARSE if straight < vectors else DENSE
-            across = ceil_div(min(even_size(last - first, PANEL_VECTORS * plan.lanes, 1), last - first), plan.lanes)
-            found = density(me, delta.address, delta.row, rows, vectors * plan.lanes, rows, across)
-            flipped = price(found, rows, across)
-            flipped = (flipped + _FLIP_PRICE * across / rows) * ceil_div(last - first, across * plan.lanes) * plan.lanes
-            flip = flipped * vectors < min(straight, vectors) * (last - first)
-        if flip:
-            _outer_transposed(me, layer, rows, region, out.address, adding, update)
-        else:
-            multiply(
-                me,
-                layer,
-                Matmul(kind, left=a, right=delta, depth=rows, start=start, packs_weights=False),
-                region,
-                out,
-                update,
-            )
-        if last == layer.n_in:  # the biases are the weights of an input that is always 1
+def _outer_weights(
+    me: Slice, stage: StageEntry, rows: int, region: Region, out: Matrix, adding: bool, update: int
+) -> None:
+    """One region of dW, by the cheapest way."""
+    plan, (first, last, column, vectors) = plan_at(me.plan), region
+    a = Matrix(me.activations + stage.left, plan.item, stage.left_row)
+    delta = Matrix(me.activations + stage.delta + column * plan.item, stage.row, 0)
+    if stage.listed:
+        kind, a = LISTED, Matrix(a.address + 8 * (plan.chunk + 1), 8, 0)
+    else:
+        found = density(me, a.address + first * a.row, a.column, rows, last - first, rows, vectors)
+        straight = price(found, rows, vectors)
+        kind = SPARSE if straight < vectors else DENSE
+        across = ceil_div(min(even_size(last - first, PANEL_VECTORS * plan.lanes, 1), last - first), plan.lanes)
+        found = density(me, delta.address, delta.row, rows, vectors * plan.lanes, rows, across)
+        flipped = price(found, rows, across)
+        flipped = (flipped + _FLIP_PRICE * across / rows) * ceil_div(last - first, across * plan.lanes) * plan.lanes
+        if flipped * vectors < min(straight, vectors) * (last - first):
+            _outer_transposed(me, stage, rows, region, out.address, adding, update)
+            return
+    start = out if adding else Matrix(plan.zeros, 0, 0)
+    multiply(me, stage, Matmul(kind, a, delta, depth=rows, start=start, packs_weights=False), region, out, update)
+
+
+@jit
+def outer(me: Slice, stage: StageEntry, rows: int, adding: bool, update: int) -> None:
+    """A chunk's gradient, added to the slice's stored one if `adding`, and left there unless `update` takes it."""
+    plan = plan_at(me.plan)
+    for column in range(0, stage.n_out, stage.panel):
+        first, last, with_biases = my_weight_rows(me, stage, column)
+        offset, vectors = panel_of(me, stage, column)
+        out = Matrix(me.gradient + offset, vectors * plan.width, 0)
+        if first < last:
+            _outer_weights(me, stage, rows, Region(first, last, column, vectors), out, adding, update)
+        if with_biases:  # which are the weights of an input that is always 1
             ones, kind = Matrix(plan.ones, 0, plan.item), SPARSE if vectors > 2 else DENSE
+            delta = Matrix(me.activations + stage.delta + column * plan.item, stage.row, 0)
+            start = out if adding else Matrix(plan.zeros, 0, 0)
             matmul = Matmul(kind, left=ones, right=delta, depth=rows, start=start, packs_weights=False)
-            multiply(me, layer, matmul, Region(last, last + 1, column, vectors), out, update)
+            multiply(me, stage, matmul, Region(last, last + 1, column, vectors), out, update)

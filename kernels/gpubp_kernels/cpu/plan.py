@@ -1,10 +1,36 @@
-"""How a job is shared among threads and cut into chunks. These are pure functions of sizes."""
+"""How a job is shared among threads and cut into chunks. These are pure functions of the shapes."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.cpu.host import Target
-from gpubp_kernels.cpu.records import BLOCK_ROWS, FORWARD, PANEL_VECTORS, SCAN, TRAIN
+from gpubp_kernels.cpu.records import (
+    BLOCK_ROWS,
+    COST,
+    DELTA,
+    FORWARD,
+    GATHER,
+    JOIN,
+    MATMUL,
+    OUTER,
+    OUTPUT,
+    PANEL_VECTORS,
+    ROWS,
+    SCAN,
+    TRAIN,
+)
+from gpubp_kernels.lowering import (
+    DenseBackward,
+    DenseForward,
+    Goal,
+    OuterProduct,
+    OutputAndCost,
+    Stage,
+    lower,
+    result_of,
+)
 
 MAX_THREADS = 256
 _CACHE_BYTES = 1 << 19  # of L2 for a chunk's activations
@@ -35,59 +61,63 @@ def panel_columns(n_out: int, lanes: int) -> int:
     return lanes * -(-vectors // -(-vectors // PANEL_VECTORS))
 
 
-def row_work(sizes: tuple[int, ...], lanes: int) -> int:
-    """Vector FMAs in one row's forward pass."""
-    return sum(n_in * -(-n_out // lanes) for n_in, n_out in pairwise(sizes))
+def _matrices(architecture: Architecture) -> list[tuple[int, int]]:
+    return [(block.n_in, block.n_out) for block in architecture.blocks if block.weight]
 
 
-def step_work(sizes: tuple[int, ...], rows: int, task: int, lanes: int) -> int:
+def step_work(architecture: Architecture, rows: int, task: int, lanes: int) -> int:
     """A step's time, in vector FMAs. A row's every value costs about one too, and an update about 16 rows."""
     if task == SCAN:
-        return rows * sizes[0]
-    weights = row_work(sizes, lanes)
-    return rows * (weights + sum(sizes)) + 2 * weights if task == FORWARD else (3 * rows + 16) * weights
+        return rows * architecture.n_in
+    weights = sum(_weights(architecture, lanes)) // lanes
+    return rows * (weights + sum(architecture.sizes)) + 2 * weights if task == FORWARD else (3 * rows + 16) * weights
 
 
-def useful_threads(sizes: tuple[int, ...], rows: int, task: int, lanes: int) -> int:
-    return min(max(step_work(sizes, rows, task, lanes) // _SLICE_WORK, 1), MAX_THREADS)
+def useful_threads(architecture: Architecture, rows: int, task: int, lanes: int) -> int:
+    return min(max(step_work(architecture, rows, task, lanes) // _SLICE_WORK, 1), MAX_THREADS)
 
 
-def stage_of(kernel: str, layer: int, sizes: tuple[int, ...]) -> int:
-    """The number of a stage of the backward pass, in the order of `stages`."""
-    return (2 if kernel == "delta" else 3) * (len(sizes) - 1) + 1 - layer
+def stages_of(architecture: Architecture, goal: Goal, split: Split) -> list[tuple[int, Stage]]:
+    """A chunk's stages with their kinds. The gather, a join and the outputs repeat the lowered stage beside them."""
+    kinds: dict[type, int] = {DenseForward: MATMUL, OutputAndCost: COST, DenseBackward: DELTA, OuterProduct: OUTER}
+    lowered = lower(architecture, goal)
+    first, *others = ((kinds.get(type(stage), ROWS), stage) for stage in lowered)
+    join, output = [(JOIN, lowered[0])] * (split == "inputs"), [(OUTPUT, lowered[-1])] * (not goal.backward)
+    return [(GATHER, lowered[0]), first, *join, *others, *output]
 
 
-def cuts(sizes: tuple[int, ...], split: Split, task: int, lanes: int, sparse: bool) -> list[int]:
+def cuts(stages: Sequence[tuple[int, Stage]], split: Split, lanes: int, sparse: bool) -> list[int]:
     """The stages at which a chunk's phases begin, and the end of the last.
 
     A thread group needs no barrier between two stages in which each member keeps to the same rows, or to the same
-    inputs, or to its own part of the gradient. False stands for a stage shared in any other way, and None for an empty
-    one.
+    inputs, or to its own part of the gradient. None stands for a stage shared in any other way.
     """
-    by_rows = [n_out <= PANEL_VECTORS * lanes and "rows" for n_out in sizes[1:]]
-    first = ["inputs", "inputs", "rows"] if split == "inputs" else [not sparse and "rows", by_rows[0], None]
-    stages = [*first, *by_rows[1:], "rows"]
-    if task > FORWARD:
-        stages += [*by_rows[-2::-1], *["gradient"] * len(by_rows)]
-    end = 1 if task == SCAN else len(stages)
+
+    def sharing(position: int, kind: int, stage: Stage) -> str | None:
+        if split == "inputs" and position < 2:
+            return "inputs"
+        if kind in (MATMUL, DELTA):
+            return "rows" if result_of(stage).width <= PANEL_VECTORS * lanes else None
+        return "gradient" if kind == OUTER else None if kind == GATHER and sparse else "rows"
+
     if split in ("rows", "stages"):
-        return [0, end] if split == "rows" else list(range(end + 1))
-    busy = [(stage, kind) for stage, kind in enumerate(stages) if kind is not None]
-    return [0, *(stage for (_, before), (stage, kind) in pairwise(busy) if not kind or kind != before), end]
+        return [0, len(stages)] if split == "rows" else list(range(len(stages) + 1))
+    ways = [sharing(position, *entry) for position, entry in enumerate(stages)]
+    return [0, *(i for i, (before, way) in enumerate(pairwise(ways), 1) if not way or way != before), len(stages)]
 
 
-def _weights(sizes: tuple[int, ...], lanes: int) -> list[int]:
-    return [n_in * round_up(n_out, lanes) for n_in, n_out in pairwise(sizes)]
+def _weights(architecture: Architecture, lanes: int) -> list[int]:
+    return [n_in * round_up(n_out, lanes) for n_in, n_out in _matrices(architecture)]
 
 
-def _is_large(sizes: tuple[int, ...], target: Target) -> bool:
-    return sum(_weights(sizes, target.lanes)) * target.item > _CACHE_BYTES
+def _is_large(architecture: Architecture, target: Target) -> bool:
+    return sum(_weights(architecture, target.lanes)) * target.item > _CACHE_BYTES
 
 
-def _chunk(sizes: tuple[int, ...], task: int, target: Target) -> int:
+def _chunk(architecture: Architecture, task: int, target: Target) -> int:
     """Rows whose activations stay in L2; or, if the weights do not, many rows to share each pass over them."""
-    row = sum(sizes) * target.item * (2 if task > FORWARD else 1)
-    if _is_large(sizes, target):
+    row = sum(architecture.sizes) * target.item * (2 if task > FORWARD else 1)
+    if _is_large(architecture, target):
         return min(max(_BUFFER_BYTES // row, 16), BLOCK_ROWS)
     return min(max(_CACHE_BYTES // row // 64, 2) * 64, 256)
 
@@ -97,39 +127,42 @@ def _room(rows: int, most: int) -> int:
     return min(1 << round_up((rows - 1).bit_length(), 2), most)
 
 
-def _traffic(sizes: tuple[int, ...], rows: int, task: int, slices: int, split: Split, target: Target) -> float:
+def _traffic(architecture: Architecture, rows: int, task: int, slices: int, split: Split, target: Target) -> float:
     """The values that a step moves between cores."""
-    weights, backward = _weights(sizes, target.lanes), task > FORWARD
+    weights, backward = _weights(architecture, target.lanes), task > FORWARD
     if split == "rows":  # weights out and gradients back; and for each chunk, what does not stay in L2
         idle = max(slices / rows - 1, 0) * sum(weights)
-        far = _is_large(sizes, target) * sum(weights) * -(-rows // (slices * BLOCK_ROWS))
+        far = _is_large(architecture, target) * sum(weights) * -(-rows // (slices * BLOCK_ROWS))
         return idle + (4 * far + 2 * sum(weights) + 2 * _BARRIER_VALUES if backward else far / 4)
     moved = [
         (w + rows * (n_in + n_out)) * backward
         if n_out <= PANEL_VECTORS * target.lanes
         else rows * n_in + (rows * n_out + w / 2) * backward
-        for w, (n_in, n_out) in zip(weights, pairwise(sizes), strict=True)
+        for w, (n_in, n_out) in zip(weights, _matrices(architecture), strict=True)
     ]
+    n_in, n_out = _matrices(architecture)[0]
     if split == "inputs":  # partial sums are written, sent and added; deltas come back
-        moved[0] = rows * sizes[1] * (3 + backward)
-    elif sizes[1] > PANEL_VECTORS * target.lanes:  # no delta passes through the first layer
-        moved[0] = rows * sizes[0]
-    barriers = (len(cuts(sizes, split, task, target.lanes, False)) - 1) * -(-rows // _chunk(sizes, task, target))
+        moved[0] = rows * n_out * (3 + backward)
+    elif n_out > PANEL_VECTORS * target.lanes:  # no delta passes through the first layer
+        moved[0] = rows * n_in
+    phases = len(cuts(stages_of(architecture, Goal(backward), split), split, target.lanes, False)) - 1
+    barriers = phases * -(-rows // _chunk(architecture, task, target))
     return barriers * _BARRIER_VALUES + sum(moved)
 
 
-def choose(sizes: tuple[int, ...], rows: int, task: int, slices: int, target: Target, sparse: bool) -> Choice:
+def choose(architecture: Architecture, rows: int, task: int, slices: int, target: Target, sparse: bool) -> Choice:
     """The plan for steps of `rows` rows: the split that moves the fewest values between cores."""
     splits: list[Split] = ["rows"]
     if slices > 1 and task != SCAN:
-        splits += ["panels", "inputs"] if not sparse and sizes[0] >= 64 * slices else ["panels"]
-    split = min(splits, key=lambda split: _traffic(sizes, rows, task, slices, split, target))
-    chunk = _chunk(sizes, task, target)
+        by_inputs = architecture.multiplies_input and not sparse and architecture.n_in >= 64 * slices
+        splits += ["panels", "inputs"] if by_inputs else ["panels"]
+    split = min(splits, key=lambda split: _traffic(architecture, rows, task, slices, split, target))
+    chunk = _chunk(architecture, task, target)
     if split == "rows":
         return Choice(min(slices, rows), split, _room(-(-rows // min(slices, rows)), chunk))
     return Choice(slices, split, _room(rows, min(2 * chunk, BLOCK_ROWS) * max(1, slices // 4)))  # caches add up
 
 
-def in_stages(sizes: tuple[int, ...], rows: int, slices: int, target: Target) -> Choice:
+def in_stages(architecture: Architecture, rows: int, slices: int, target: Target) -> Choice:
     """The plan for steps that pause after each layer's gradient."""
-    return Choice(slices, "stages", _room(rows, _chunk(sizes, TRAIN, target) * max(1, slices // 4)))
+    return Choice(slices, "stages", _room(rows, _chunk(architecture, TRAIN, target) * max(1, slices // 4)))

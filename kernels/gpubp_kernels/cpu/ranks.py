@@ -1,4 +1,4 @@
-"""Steps shared among ranks. The all-reduce of each layer's gradient is begun before the next one is computed."""
+"""Steps shared among ranks. The all-reduce of each block's gradient is begun before the next one is computed."""
 
 import math
 
@@ -18,7 +18,7 @@ def train(engine: Engine, runner: Runner, data: Data, steps: Steps, group: Proce
         step = steps._replace(start=start + mine.start, epoch=epoch, coefficients=steps.coefficients[i:])
         runner.describe(data, len(mine), steps.factors[i : i + 1], step, engine.steps)
         job.batch_offset, job.stored = mine.start, True
-        passes = runner.memory.n_stages * -(-len(mine) // runner.kind.choice.chunk)
+        passes = len(runner.memory.table.stages) * -(-len(mine) // runner.kind.choice.chunk)
         cost = _sum_gradients(runner, passes, group)
         if not math.isfinite(cost):
             break
@@ -31,15 +31,15 @@ def train(engine: Engine, runner: Runner, data: Data, steps: Steps, group: Proce
 
 
 def _sum_gradients(runner: Runner, passes: int, group: ProcessGroup) -> float:
-    """Run the step's first `passes` phases, of which the last few each finish a layer's gradient. Returns the cost."""
+    """Run the step's first `passes` phases, of which the last few each finish a block's gradient. Returns the cost."""
     gradient, starts = runner.memory.gradient[0], runner.layout.starts
     if not passes:
         gradient[:] = 0
     waits, done = [], 0
-    for layer in reversed(range(len(starts) - 1)):
+    for block in reversed(range(len(starts) - 1)):
         if passes:
-            runner.run_phases(range(done, done := passes - layer))
-        waits.append(group.start_all_reduce(gradient[starts[layer] : starts[layer + 1]]))
+            runner.run_phases(range(done, done := passes - block))
+        waits.append(group.start_all_reduce(gradient[starts[block] : starts[block + 1]]))
     cost = np.array([runner.memory.slices["cost"].sum() if passes else 0.0])
     for wait in [*waits, group.start_all_reduce(cost)]:
         wait()

@@ -16,6 +16,7 @@ AHEAD_ROWS = 16  # the most by which the gather's prefetching leads its copying
 BLOCK_ROWS = 512  # the most rows that pass over a panel before the next is taken up
 
 SCAN, FORWARD, GRADIENT, TRAIN = range(4)  # how far a job goes
+GATHER, MATMUL, JOIN, ROWS, OUTPUT, COST, DELTA, OUTER = range(8)  # the kinds of stage
 EMPTY, ASLEEP, BUSY = range(3)  # a helper's mailbox
 
 
@@ -33,7 +34,7 @@ class Job:
     y_scale: float
     y_shift: float
     scaling: int
-    outputs: int
+    outputs: int  # for a[L], or going backward for dC/dx
     indptr: int  # for sparse input
     indices: int
     index_bytes: int
@@ -70,8 +71,8 @@ class StepPlan:
     """What stays from call to call. `plan.Choice` explains `grouped` and `chunk`."""
 
     job: int
-    layers: int
-    n_layers: int
+    stages: int
+    n_stages: int
     slices: int
     n_slices: int
     grouped: int
@@ -84,8 +85,7 @@ class StepPlan:
     parameters: int  # slot 0
     gradient: int  # the first slice's stored gradient, laid out as a slot
     slot: int  # the stride from one slot, or one slice's gradient, to the next
-    inputs: int  # offsets in a slice's activations: a[0] or, for sparse input, where its lists start,
-    entries: int  # and those lists
+    entries: int  # the offset of sparse input's lists in a slice's activations
     zeros: int
     ones: int
     dense: int  # kernels
@@ -96,33 +96,39 @@ class StepPlan:
     add: int
     measure: int
     shuffle: int
-    gather: int
-    output: int
-    cost: int
     update: int
     set_mode: int
     relax: int
     sleep: int  # the operating system's yield
 
 
-class Layer:
-    """Weights lie in panels of `panel` columns. Each is (n_in + 1, its width), contiguous, with the biases last."""
+class StageEntry:
+    """An entry in the table of stages, which `table.py` fills from those of `lowering`.
 
-    index: int
-    n_in: int
-    n_out: int
-    panel: int
-    weights: int  # an offset in a slot
-    a_in: int  # offsets in a slice's activations. The last layer's `a` is its z.
+    A block of parameters lies in panels of `panel` columns. Each is (n_in + 1, its width), contiguous, with the biases
+    last. Tensors are offsets in a slice's activations, where 0 stands for none.
+    """
+
+    kind: int
+    kernel: int  # a matmul's epilogue, or all that any other stage does
+    n_in: int  # the width of `left`
+    n_out: int  # of the result, or of `delta` for a gradient
+    panel: int  # of the result
+    weights: int  # the block's offset in a slot. A row formula's vectors follow each other from here.
+    weights_panel: int
+    left: int  # a_in; or going back through a matrix, the delta above
+    left_row: int
+    listed: int  # whether `left` is where the lists of sparse input start
+    row: int  # the stride of all the other tensors
     a: int
-    saved: int  # f'(z), where it does not follow from a
+    kept: int
+    skip: int
     delta: int
-    partial: int  # each member's partial z, if the thread group splits this layer's inputs; else 0
-    a_in_row: int
-    a_row: int  # the stride of `a`, `saved` and `delta`
-    activate: int  # kernels
-    hadamard: int
-    threshold: int  # dropout
+    above: int  # for a row formula's way back,
+    terms: int  # and the address of an array of tensors
+    partial: int  # each member's partial z, if the thread group splits this layer's inputs
+    number: int  # dropout
+    threshold: int
     dropout_scale: float
 
 
@@ -170,10 +176,10 @@ def _layout(record: type, size: int = 0) -> np.dtype[Any]:
 
 
 SLICE_BYTES = 384
-JOB, PLAN, LAYER, SLICE, THREAD_POOL = (
+JOB, PLAN, STAGE, SLICE, THREAD_POOL = (
     _layout(Job),
     _layout(StepPlan),
-    _layout(Layer),
+    _layout(StageEntry),
     _layout(Slice, SLICE_BYTES),
     _layout(ThreadPool),
 )
