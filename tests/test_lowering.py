@@ -52,3 +52,10 @@ def test_no_buffer_holds_two_living_tensors(goal, interleaved):
 def test_a_forward_pass_takes_two_buffers_and_a_third_for_a_skip():
     assert len(assign_buffers(lower(architecture_of([5] * 20), Goal()), recycle=True)) == 2
     assert len(assign_buffers(lower(architecture_of([5, *[Residual(5)] * 20, 5]), Goal()), recycle=True)) == 3
+
+
+def test_no_buffer_is_widened_while_a_free_one_is_wide_enough():
+    stages = lower(architecture_of([3, 100, 200, 90, 2]), Goal(backward=True), interleaved=True)
+    apart = {tensor for stage in stages for tensor in tensors(stage) if tensor.layer in (0, 4)}
+    buffers = [buffer for buffer in assign_buffers(stages, True, apart) if buffer[0] not in apart]
+    assert [max(tensor.width for tensor in buffer) for buffer in buffers] == [100, 200, 200, 90]

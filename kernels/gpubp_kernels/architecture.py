@@ -79,7 +79,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class Architecture:
     n_in: int
-    operations: tuple[Operation, ...]  # the last is a linear Dense, and gives the head its z
+    operations: tuple[Operation, ...]  # the last is a linear Dense with no skip, and gives the head its z
     head: Head
     precision: str  # "float32", "float64", "tf32" or "bf16"
 

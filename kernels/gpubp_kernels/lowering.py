@@ -200,7 +200,8 @@ def tensors(record: tuple[object, ...]) -> Iterator[Tensor]:
 def assign_buffers(stages: Sequence[Stage], recycle: bool, apart: Container[Tensor] = ()) -> list[list[Tensor]]:
     """The tensors that take turns in each buffer. Each has its own without `recycle`, and so have those `apart`.
 
-    A tensor lives from the first stage that names it to the last. It takes the free buffer that is nearest in width.
+    A tensor lives from the first stage that names it to the last. It takes the narrowest free buffer that holds it, or
+    else widens the widest.
     """
     last = {tensor: position for position, stage in enumerate(stages) for tensor in tensors(stage)}
     buffers: list[list[Tensor]] = []
@@ -211,8 +212,8 @@ def assign_buffers(stages: Sequence[Stage], recycle: bool, apart: Container[Tens
         for tensor in named:
             if tensor not in holding:
                 if free and tensor not in apart:
-                    gaps = [abs(max(earlier.width for earlier in buffer) - tensor.width) for buffer in free]
-                    holding[tensor] = free.pop(gaps.index(min(gaps)))
+                    spare = [max(earlier.width for earlier in buffer) - tensor.width for buffer in free]
+                    holding[tensor] = free.pop(spare.index(min(spare, key=lambda room: (room < 0, abs(room)))))
                 else:
                     buffers.append(holding.setdefault(tensor, []))
                 holding[tensor].append(tensor)
