@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from bench import peers, record, workloads
+from bench import isa, peers, record, workloads
 from bench.parts import calls, growth, processes, training
 from bench.parts.settings import Settings
 from bench.race import Row, is_sound, summary
@@ -41,13 +41,15 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--shapes", type=int, nargs="+", default=range(1, 21), metavar="N", help="which ones (1 to 20)")
     parser.add_argument("--images", type=Path, default=workloads.FASHION_MNIST, help="the folder of Fashion-MNIST")
     parser.add_argument("--out", type=Path, help="record here, and not in bench/results/cpu.json")
+    isa.add_option(parser)
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    isa.enter(options.isa, parser)
     if options.peers is None:
         options.peers = ["jax"] if options.quick else list(known)
     if not (options.out or options.quick or options.toy):
-        options.out = record.RESULTS / "cpu.json"
+        options.out = record.RESULTS / ("cpu-avx2.json" if isa.held() else "cpu.json")
     return options
 
 

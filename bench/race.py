@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bench import peers
+from bench import isa, peers
 from bench.peers.contestant import Contestant, UnsupportedError
 from bench.workloads import Problem, row_orders
 from gpubp.benchmark import timing
@@ -124,10 +124,14 @@ def describe(workload: Workload, source: str = "random rows") -> Row:
 
 
 def standings(timings: Mapping[str, Timing]) -> Row:
-    """Everyone's time, and how many times as fast as the best peer gpubp was."""
+    """Everyone's time, and how many times as fast as the best peer gpubp was.
+
+    Forms that escape the hold to AVX2 are marked, and give way to the held ones. ONNX Runtime has no other form.
+    """
     rivals = {name: t.median for name, t in timings.items() if peers.library(name) != "gpubp"}
-    best = min(rivals, key=rivals.__getitem__, default=None)
-    times = {name: t._asdict() for name, t in timings.items()}
+    counted = [name for name in rivals if not isa.escapes(name) or peers.library(name) == "onnxruntime"]
+    best = min(counted or rivals, key=rivals.__getitem__, default=None)
+    times = {name: t._asdict() | ({"unheld": True} if isa.escapes(name) else {}) for name, t in timings.items()}
     return {"times": times, "best_peer": best, "speedup": best and rivals[best] / timings["gpubp"].median}
 
 
@@ -185,6 +189,7 @@ def summary(row: Row) -> str:
         if "ceiling" in row:
             rate = row["flop"] / t.median
             line += f"{rate / 1e9:10.1f} GFLOP/s{rate / row['ceiling']:6.0%} of the limit"
+        line += "  not held to AVX2" if figures.get("unheld") else ""
         lines.append(line + ("  DISAGREES" if name in row.get("disagree", ()) else ""))
     lines += [f"  {name:<27}{amount(size):>8}" for name, size in row.get("bytes", {}).items()]
     if "density" in row:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gpubp
+from bench import isa
 from bench.peers.contestant import Batches, Contestant
 from bench.workloads import Problem
 from gpubp.costs import as_cost
@@ -94,7 +95,8 @@ class Jax(Contestant):
         slots = [[array.copy(), *(np.zeros(array.shape, array.dtype) for _ in range(moments))] for array in arrays]
         self.state = self._put((slots, np.zeros((), self.workload.dtype)))
         self.transposed = transposed
-        options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if device == "cpu" else {}
+        width = 256 if isa.held() else 512
+        options: dict[str, Any] = {"xla_cpu_prefer_vector_width": width} if device == "cpu" else {}
         options |= {"xla_cpu_experimental_ynn_fusion_type": ""} if eigen else {}
         options |= _ONE_GRAPH if graph else {}
         jit = partial(jax.jit, compiler_options=options)
