@@ -1,13 +1,15 @@
 """`gpubp bench`. Nothing here depends on how long a step really takes."""
 
 import json
+import math
+import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from gpubp.benchmark import chart, entrants, fusion, hardware, printing, survey, timing
-from gpubp.benchmark.entrants import Entrant
+from gpubp.benchmark import chart, entrants, fusion, hardware, load, printing, survey, timing
+from gpubp.benchmark.entrants import Entrant, Skipped
 from gpubp.benchmark.timing import Timing
 from gpubp.benchmark.workload import Workload
 from gpubp.cli import main
@@ -21,6 +23,8 @@ SMALL = ["--layers", "9,12,12,3", "--batch-size", "8", "--device", "cpu"]
 def _briefly(monkeypatch):
     monkeypatch.setattr(hardware, "ceiling", lambda device, precision: 1e9)
     monkeypatch.setattr(timing, "settle", lambda: None)
+    monkeypatch.setattr(load, "free_share", lambda: 1.0)
+    monkeypatch.setattr(timing, "_STEADY_SPREAD", math.inf)
     for module in (survey, fusion):
         monkeypatch.setattr(module, "BRIEF", timing.Effort(turns=2, most_units=1))
 
@@ -88,14 +92,85 @@ def test_refusals(capsys, arguments, status, message):
     assert message in bench(capsys, *arguments, status=status).err
 
 
+def timed(workload, field):
+    return [survey.Result(entrant, workload, Timing.of([1.0]), 1, None, 0.0) for entrant in field]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    return now
+
+
+@pytest.mark.parametrize(("seconds", "reached"), [([7.0] * 12, 5), ([25.0] + [0.3] * 11, 12)])
+def test_a_slow_machine_keeps_to_its_time_but_one_compilation_is_not_a_slow_machine(clock, seconds, reached):
+    def measure(workload, admitted, deadline):
+        clock[0] += seconds[workload.batch - 1]
+        return timed(workload, admitted)
+
+    outcomes = list(entrants.within(40, [Workload((2, 2), batch, 1) for batch in range(1, 13)], [CPU], measure))
+    assert [len(outcome.results) for outcome in outcomes] == [1] * reached + [0] * (12 - reached)
+    assert sum(len(outcome.skipped) for outcome in outcomes) == 12 - reached
+    assert clock[0] <= 40
+
+
+def test_entrants_that_a_compilation_left_no_time_for_are_listed(clock):
+    def measure(workload, admitted, deadline):
+        clock[0] += 50
+        return timed(workload, entrants.in_time(admitted, deadline))
+
+    ((results, skipped, _),) = entrants.within(40, [Workload((2, 2), 1, 1)], [CPU, GPU], measure)
+    assert [result.entrant for result in results] == [CPU]
+    assert [(line.entrant, line.reason) for line in skipped] == [(GPU, "the time of --seconds ran out")]
+
+
+def test_slow_steps_shorten_the_epoch(monkeypatch):
+    monkeypatch.setattr(survey, "stopwatch", lambda run: run(1) or 0.024)  # for three steps
+    (result,) = survey.measure(Workload((2, 2), 1, 1), [CPU], math.inf)
+    assert result.workload.steps == 12
+
+
+@pytest.mark.parametrize(("shares", "busy"), [([0.5, 0.6, 0.5], True), ([0.5, 0.98], False)])
+def test_a_passing_task_is_not_a_busy_machine(monkeypatch, shares, busy):
+    monkeypatch.setattr(load, "free_share", iter(shares).__next__)
+    assert load.busy() == busy
+
+
+@pytest.mark.parametrize("idle_probes", [0, 3])  # busy throughout, or only once the timing has begun
+def test_a_busy_machine_is_named_and_gets_no_share_of_a_ceiling(capsys, monkeypatch, tmp_path, idle_probes):
+    monkeypatch.setattr(load, "free_share", iter([1.0] * idle_probes + [0.5] * 20).__next__)
+    out, err = bench(capsys, *SMALL, "--precision", "float32", "--json", "--plot", tmp_path / "chart.svg")
+    summary = json.loads(out)
+    assert summary["busy"]
+    assert (summary["ceilings"] is None) == ("Measured ceilings" not in err) == (not idle_probes)
+    assert [(result["busy"], result["share_of_ceiling"]) for result in summary["results"]] == [(True, None)] * 2
+    assert "The machine is busy" in err
+    assert err.count("%") == err.count("±") == 2
+    assert "The machine was busy" in (tmp_path / "chart.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize("mode", [[], ["--kernels"], ["--batch-size", "4,8"]])
+def test_unsteady_turns_give_no_figure(capsys, monkeypatch, tmp_path, mode):
+    monkeypatch.setattr(timing, "_STEADY_SPREAD", 0.25)
+    monkeypatch.setattr(Timing, "of", lambda turns, first: Timing(1.0, 0.9, 6.1, 0.0, 5))
+    out = bench(capsys, *SMALL, "--precision", "float32", *mode, "--plot", tmp_path / "chart.svg").out
+    assert "too unsteady" in out
+    assert "%" not in out
+    assert "no figure" in (tmp_path / "chart.svg").read_text("utf-8")
+
+
 def test_running_out_of_memory_leaves_out_that_workload_alone():
-    def measure(workload, admitted):
+    def measure(workload, admitted, deadline):
         if workload.batch == 2:
             raise MemoryError
-        return [workload.batch]
+        return timed(workload, admitted)
 
     workloads = [Workload((2, 2), batch, 1) for batch in (3, 1, 2)]
-    outcomes = [(done, [s.reason for s in skipped]) for done, skipped in entrants.within(9, workloads, [CPU], measure)]
+    outcomes = [
+        ([result.workload.batch for result in done], [s.reason for s in skipped])
+        for done, skipped, _ in entrants.within(math.inf, workloads, [CPU], measure)
+    ]
     assert outcomes == [([1], []), ([], ["memory ran out"]), ([3], [])]
 
 
@@ -132,6 +207,14 @@ def test_charts_plot_rows_per_second(tmp_path):
     assert [bar.get_width() for bar in bars.axes[0].patches] == [32, 64]
     chart.save(bars, "title", tmp_path / "bars.png")
     assert (tmp_path / "bars.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_chart_marks_what_was_not_run_and_explains_its_words():
+    figure = chart.of_steps(results_with((1, 2, 4, 8)), [Skipped(CPU, Workload((99, 99, 99, 10), 64, 1), "no time")])
+    crosses = [[list(line.get_xdata()) for line in axes.lines if line.get_marker() == "x"] for axes in figure.axes]
+    assert crosses == [[], [[99]]]
+    notes = figure.legends[0].get_title().get_text()
+    assert all(word in notes for word in ("fused: ", "array: ", "no figure: "))
 
 
 def test_a_gpu_is_timed_in_each_precision_and_set_against_the_cpu(capsys, cuda):

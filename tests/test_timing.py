@@ -36,6 +36,17 @@ def test_contestants_rotate_and_a_slow_one_leaves_early(contestant):
     assert [name for name, _ in contestant.calls[2:]] == ["fast", "slow", "slow", "fast", "fast", "fast"]
 
 
+def test_rivals_that_cannot_be_the_best_leave(contestant):
+    seconds = {"ours": 0.5, "best": 0.1, "close": 0.14, "behind": 0.2, "hopeless": 0.4}
+    runs = {name: contestant(name, each) for name, each in seconds.items()}
+    timings = timing.race(runs, Effort(turns=5, culls=True), rivals=list(runs)[1:])
+    assert [t.turns for t in timings.values()] == [5, 5, 5, 2, 1]
+
+
+def test_turns_end_at_a_deadline(contestant):
+    assert timing.race({"a": contestant("a", 0.25)}, Effort(), deadline=0.9)["a"].turns == 3
+
+
 def test_a_failure_raises_unless_someone_takes_it(contestant):
     runs, failures = {"bad": lambda count: 1 / 0, "good": contestant("good", 1.0)}, {}
     with pytest.raises(ZeroDivisionError):

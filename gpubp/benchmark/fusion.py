@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpubp.benchmark.entrants import Entrant, first_costs, gap
+from gpubp.benchmark.entrants import Entrant, first_costs, gap, in_time
 from gpubp.benchmark.timing import BRIEF, Run, Timing, race
 from gpubp.benchmark.workload import Workload
 from gpubp.network import Network
@@ -30,6 +30,10 @@ class KernelResult:
         return f"{self.kernel} {self.layer}"
 
     @property
+    def steady(self) -> bool:
+        return self.fused.steady and self.unfused.steady
+
+    @property
     def speedup(self) -> float:
         return self.unfused.median / self.fused.median
 
@@ -51,18 +55,19 @@ def _run(net: Network, workload: Workload, rows: tuple[HostArray, HostArray], ke
     return isolate(net._engine, kernel, layer - 1, net._engine.place(Data(*rows)), steps)
 
 
-def _compare(workload: Workload, entrant: Entrant) -> list[KernelResult]:
+def _compare(workload: Workload, entrant: Entrant, deadline: float) -> list[KernelResult]:
     rows = workload.random_rows()
     nets = {"fused": entrant.network(workload), "unfused": entrant._replace(engine="array").network(workload)}
     difference = gap(*(first_costs(net, workload, *rows) for net in nets.values()))
     results = []
     for kernel, layer, flop in _kernels(workload):
-        timings = race({name: _run(net, workload, rows, kernel, layer) for name, net in nets.items()}, BRIEF)
+        runs = {name: _run(net, workload, rows, kernel, layer) for name, net in nets.items()}
+        timings = race(runs, BRIEF, deadline=deadline)
         results.append(KernelResult(entrant, workload, kernel, layer, flop, gap=difference, **timings))
     return results
 
 
-def measure(workload: Workload, entrants: Sequence[Entrant]) -> list[KernelResult]:
+def measure(workload: Workload, entrants: Sequence[Entrant], deadline: float) -> list[KernelResult]:
     """Each fused entrant against the array engine on its device."""
     own = {entrant: replace(workload, steps=1, precision=entrant.precision) for entrant in entrants}
-    return [result for entrant in entrants for result in _compare(own[entrant], entrant)]
+    return [result for entrant in in_time(entrants, deadline) for result in _compare(own[entrant], entrant, deadline)]

@@ -16,6 +16,8 @@ _STEP_COLUMNS = {"step": 14, "rows/s": 13, "GFLOP/s": 9, "of ceiling": 12, "memo
 _KERNEL_COLUMNS = {"kernel": 13, "fused": 15, "unfused": 15, "gain": 8, "GFLOP/s": 9, "of ceiling": 12}
 _FIRST_COLUMN = 29
 
+BUSY = "The machine is busy with other work, so times are too long and shares of a ceiling are left out."
+
 
 def _ceiling(entrant: Entrant) -> float:
     return hardware.ceiling(entrant.device, entrant.precision)
@@ -26,21 +28,21 @@ def _figure(value: float) -> str:
     return f"{value:,.{0 if value >= 10 else 1 if value >= 1 else 2}f}"
 
 
-def _rate(entrant: Entrant, flops: float) -> list[str]:
-    return [_figure(flops / 1e9), f"{flops / _ceiling(entrant):.0%}"]
+def _rate(entrant: Entrant, flops: float, shares: bool) -> list[str]:
+    return [_figure(flops / 1e9), f"{flops / _ceiling(entrant):.0%}" if shares else "-"]
 
 
-def _cells(result: Measured) -> list[str]:
+def _cells(result: Measured, shares: bool) -> list[str]:
     if isinstance(result, KernelResult):
-        rate = _rate(result.entrant, result.flop / result.fused.median)
+        rate = _rate(result.entrant, result.flop / result.fused.median, shares)
         return [result.name, str(result.fused), str(result.unfused), f"{result.speedup:.1f}x", *rate]
-    speed = [str(result.step), f"{result.rows_per_second:,.0f}", *_rate(result.entrant, result.flops)]
+    speed = [str(result.step), f"{result.rows_per_second:,.0f}", *_rate(result.entrant, result.flops, shares)]
     transfer = "" if result.transfer is None else duration(result.transfer)
     return [*speed, amount(result.memory), f"{result.step.compile:.2f} s", transfer]
 
 
-def table(lines: Sequence[Measured | Skipped], kernels: bool, transfers: bool) -> str:
-    """One workload's results."""
+def table(lines: Sequence[Measured | Skipped], kernels: bool, transfers: bool, shares: bool) -> str:
+    """One workload's results. `shares` is whether they and the ceilings were measured on an idle machine."""
     columns = dict(_KERNEL_COLUMNS if kernels else _STEP_COLUMNS)
     if not transfers:
         columns.pop("transfer", None)
@@ -56,7 +58,11 @@ def table(lines: Sequence[Measured | Skipped], kernels: bool, transfers: bool) -
             text.append(aligned(f"  {line.entrant}", []) + f": not run, as {line.reason}")
         else:
             doubt = "" if line.entrant.agrees(line.gap) else f"  WRONG: its costs are off by {line.gap:.1%}"
-            text.append(aligned(f"  {line.entrant}", _cells(line)) + doubt)
+            if line.steady:
+                text.append(aligned(f"  {line.entrant}", _cells(line, shares)) + doubt)
+            else:
+                what = f"{line.entrant}, {line.name}" if isinstance(line, KernelResult) else line.entrant
+                text.append(f"  {what}: no figure, as its turns were too unsteady{doubt}")
     return "\n".join(text)
 
 
@@ -90,7 +96,7 @@ def _seconds(timing: Timing) -> dict[str, float]:
     return {"median": timing.median, "low": timing.low, "high": timing.high}
 
 
-def as_json(line: Measured | Skipped | Verdict) -> dict[str, Any]:
+def as_json(line: Measured | Skipped | Verdict, shares: bool = True) -> dict[str, Any]:
     facts: dict[str, Any] = line.entrant._asdict()
     if isinstance(line, Verdict):
         wins_from = line.wins_from and _size(line.wins_from)
@@ -106,5 +112,6 @@ def as_json(line: Measured | Skipped | Verdict) -> dict[str, Any]:
         flops = line.flops
         facts |= {"step_seconds": _seconds(line.step), "rows_per_second": line.rows_per_second}
         facts |= {"compile_seconds": line.step.compile, "transfer_seconds": line.transfer, "peak_bytes": line.memory}
-    facts |= {"gflops": flops / 1e9, "share_of_ceiling": flops / _ceiling(line.entrant)}
+    share = flops / _ceiling(line.entrant) if shares and line.steady else None
+    facts |= {"gflops": flops / 1e9, "share_of_ceiling": share, "steady": line.steady}
     return facts | {"gap": line.gap, "agrees": line.entrant.agrees(line.gap)}

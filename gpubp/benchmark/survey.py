@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpubp.benchmark import hardware
-from gpubp.benchmark.entrants import CHECK_STEPS, Entrant, first_costs, gap
+from gpubp.benchmark.entrants import CHECK_STEPS, Entrant, first_costs, gap, in_time
 from gpubp.benchmark.timing import BRIEF, Timing, race, repeated, stopwatch
 from gpubp.benchmark.workload import Workload
 from gpubp_kernels.backend import HostArray
 
 _EPOCH_SECONDS, _EPOCH_STEPS, _EPOCH_VALUES = 0.005, 256, 1 << 23  # what an epoch aims at, and its limits
+_LONGEST_EPOCH = 0.1  # seconds: under load, threads that wait for each other can be a hundred times slower
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Result:
     memory: int  # bytes at the peak, on the entrant's device and without the data
     transfer: float | None  # seconds to move a batch to the GPU, which `step` leaves out
     gap: float  # of its first costs from the first entrant's, relatively
+
+    @property
+    def steady(self) -> bool:
+        return self.step.steady
 
     @property
     def rows_per_second(self) -> float:
@@ -40,6 +45,16 @@ class _Runner:
         self._upload()
         self.net = entrant.network(workload)
         self.warm_up = stopwatch(repeated(self._check))
+        if workload.steps > 2:
+            self._shorten_if_slow()
+
+    def _shorten_if_slow(self) -> None:
+        step = stopwatch(repeated(lambda: first_costs(self.net, self.workload, self.x, self.y))) / CHECK_STEPS
+        if step * self.workload.steps > _LONGEST_EPOCH:
+            self.workload = replace(self.workload, steps=max(2, int(_LONGEST_EPOCH / step)))
+            x, y = (array[: self.workload.rows] for array in self.host_rows)
+            self.host_rows = x, y
+            self._upload()
 
     def _upload(self) -> None:
         self.x, self.y = (hardware.to_device(array, self.entrant.device) for array in self.host_rows)
@@ -69,12 +84,12 @@ def _with_epoch(workload: Workload, entrant: Entrant) -> Workload:
     return replace(workload, steps=steps, precision=entrant.precision)
 
 
-def measure(workload: Workload, entrants: Sequence[Entrant]) -> list[Result]:
+def measure(workload: Workload, entrants: Sequence[Entrant], deadline: float) -> list[Result]:
     """All start from the same weights and rows. A faster entrant has a longer epoch."""
     own = {entrant: _with_epoch(workload, entrant) for entrant in entrants}
     rows = replace(workload, steps=max(each.steps for each in own.values())).random_rows()
-    runners = {str(entrant): _Runner(entrant, own[entrant], *rows) for entrant in entrants}
-    epochs = race({name: runner.train for name, runner in runners.items()}, BRIEF)
+    runners = {str(entrant): _Runner(entrant, own[entrant], *rows) for entrant in in_time(entrants, deadline)}
+    epochs = race({name: runner.train for name, runner in runners.items()}, BRIEF, deadline=deadline)
     reference = runners[str(entrants[0])].costs
     return [runner.result(epochs[name], reference) for name, runner in runners.items()]
 

@@ -1,8 +1,9 @@
 """The one stopwatch. Contestants take turns, so that a machine whose speed drifts treats them all alike."""
 
 import gc
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ Run = Callable[[int], object]  # does so many units of work, and returns only wh
 
 _QUIET_WINDOW = 0.012  # longer than a scheduler tick, which is how often other threads' CPU time is counted
 _LONGEST_SPIN = 0.5
+_STEADY_SPREAD = 0.25
+_HOPELESS = (3.0, 1.5)  # times the leader's time, in the best of one turn and of more
 
 
 class Timing(NamedTuple):
@@ -33,6 +36,11 @@ class Timing(NamedTuple):
         """Half the range between the quartiles, as a share of the median."""
         return (self.high - self.low) / 2 / self.median
 
+    @property
+    def steady(self) -> bool:
+        """Whether the turns agree well enough for their median to be a measurement."""
+        return self.spread <= _STEADY_SPREAD
+
     def __str__(self) -> str:
         return f"{duration(self.median)} ±{self.spread:.0%}"
 
@@ -49,6 +57,7 @@ class Effort(NamedTuple):
     most_units: int = 1 << 20
     patience: float = 4.0  # a contestant that has used this many seconds leaves, once it has had `least_turns`
     least_turns: int = 3
+    culls: bool = False  # whether rivals leave once they are too far behind to be the best
 
 
 BRIEF = Effort(turns=5, turn_seconds=0.02, patience=0.3)
@@ -88,7 +97,7 @@ def stopwatch(run: Run, count: int = 1) -> float:
             gc.enable()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Lane:
     run: Run
     first: float
@@ -106,10 +115,23 @@ class _Lane:
         return len(self.samples) >= effort.least_turns and sum(self.samples) * self.count > effort.patience
 
 
+def _hopeless(rivals: Collection[_Lane]) -> list[_Lane]:
+    """Each is judged by its best turn, against the leader's median."""
+    leader = min((float(np.median(lane.samples)) for lane in rivals), default=math.inf)
+    return [lane for lane in rivals if min(lane.samples) > _HOPELESS[len(lane.samples) > 1] * leader]
+
+
 def race(
-    runs: Mapping[str, Run], effort: Effort, failed: Callable[[str, Exception], object] | None = None
+    runs: Mapping[str, Run],
+    effort: Effort,
+    failed: Callable[[str, Exception], object] | None = None,
+    rivals: Collection[str] = (),
+    deadline: float = math.inf,
 ) -> dict[str, Timing]:
-    """Warm up every run, then time them in turns. With `failed`, one whose first call raises is left out."""
+    """Warm up every run, then time them in turns. With `failed`, one whose first call raises is left out.
+
+    Of the `rivals`, only the best matters. After `deadline`, on `time.perf_counter`, two rounds are enough.
+    """
     lanes = {}
     for name, run in runs.items():
         try:
@@ -119,10 +141,13 @@ def race(
                 raise
             failed(name, error)
     order = list(lanes.values())
-    for _ in range(effort.turns):
+    for turn in range(effort.turns):
+        behind = _hopeless([lanes[name] for name in rivals if name in lanes and lanes[name].samples])
         for lane in order:
-            if not lane.done(effort):
+            if not (lane.done(effort) or (effort.culls and lane in behind)):
                 lane.take_turn(effort)
+        if turn and time.perf_counter() > deadline:
+            break
         order = order[1:] + order[:1]
     return {name: Timing.of(lane.samples, lane.first) for name, lane in lanes.items()}
 

@@ -3,13 +3,14 @@
 import argparse
 import json
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from gpubp import devices
 from gpubp.activations import ACTIVATIONS
-from gpubp.benchmark import chart, entrants, fusion, hardware, machine, printing, survey
+from gpubp.benchmark import chart, entrants, fusion, hardware, load, machine, printing, survey
 from gpubp.benchmark.entrants import Skipped
 from gpubp.benchmark.fusion import KernelResult
 from gpubp.benchmark.survey import Result
@@ -21,6 +22,7 @@ from gpubp.optimizers import SGD, Adam, AdamW, RMSprop
 
 _WIDTHS, _BATCHES = (16, 64, 256, 1024), (32, 256, 2048)
 _KERNEL_LAYERS, _KERNEL_BATCHES = (784, 256, 128, 10), (128, 1024)
+_PLOT_SECONDS = 1.5
 _OPTIMIZERS = {"adam": Adam(), "adamw": AdamW(), "sgd": SGD(1e-3), "rmsprop": RMSprop(1e-4)}
 
 
@@ -60,14 +62,19 @@ def _gpus(choice: str) -> tuple[list[str], str | None]:
     return [] if choice == "cpu" else [devices.resolve(choice)], None
 
 
-def _plot(path: str, results: Sequence[printing.Measured], gpus: Sequence[str]) -> None:
-    steps = [result for result in results if isinstance(result, Result)]
-    kernels = [result for result in results if isinstance(result, KernelResult)]
+def _plot(
+    path: str, results: Sequence[printing.Measured], skipped: Sequence[Skipped], gpus: Sequence[str], busy: bool
+) -> None:
+    missing = [*skipped, *(Skipped(r.entrant, r.workload, "unsteady") for r in results if not r.steady)]
+    steps = [result for result in results if isinstance(result, Result) and result.steady]
+    kernels = [result for result in results if isinstance(result, KernelResult) and result.steady]
+    figure = chart.of_steps(steps, missing) if isinstance(results[0], Result) else chart.of_kernels(kernels, missing)
     title = "; ".join([f"{machine.cores()} cores of {machine.cpu_name()}", *dict.fromkeys(gpus)])
-    chart.save(chart.of_steps(steps) if steps else chart.of_kernels(kernels), f"gpubp on {title}", path)
+    chart.save(figure, f"gpubp on {title}" + "\nThe machine was busy, so these speeds are too low" * busy, path)
 
 
 def run(args: argparse.Namespace) -> None:
+    deadline = time.perf_counter() + args.seconds - _PLOT_SECONDS * bool(args.plot)
     workloads, say = _workloads(args), partial(launch.show, file=sys.stderr if args.json else sys.stdout)
     if args.plot:
         files.check_output(args.plot)
@@ -79,28 +86,44 @@ def run(args: argparse.Namespace) -> None:
         say(f"No GPU can be used, so only the CPU is timed: {why_none}")
     field = entrants.field(["cpu", *gpus], args.precision or devices.PRECISIONS)
     field = [entrant for entrant in field if entrant.engine == "fused" or not args.kernels]
-    say(printing.ceilings_line(field))
+    busy, ceilings = load.busy(), printing.ceilings(field)
+    idle_ceilings = not (busy := busy or load.busy())
+    say(printing.BUSY if busy else printing.ceilings_line(field))
 
     results: list[printing.Measured] = []
     skipped: list[Skipped] = []
+    entries: list[dict[str, Any]] = []
     measure: Callable[..., Sequence[printing.Measured]] = fusion.measure if args.kernels else survey.measure
-    for measured, left_out in entrants.within(args.seconds, workloads, field, measure):
-        say(f"\n{printing.table([*measured, *left_out], args.kernels, transfers=bool(gpus))}")
-        results += measured
-        skipped += left_out
+    for outcome in entrants.within(deadline, workloads, field, measure):
+        shares = idle_ceilings and not outcome.busy
+        say(f"\n{printing.table([*outcome.results, *outcome.skipped], args.kernels, bool(gpus), shares)}")
+        if outcome.busy:
+            say("  (timed on a busy machine)")
+        results += outcome.results
+        skipped += outcome.skipped
+        entries += [printing.as_json(result, shares) | {"busy": outcome.busy} for result in outcome.results]
+        busy |= outcome.busy
     if not results:
         raise ValueError(f"nothing was timed, as {skipped[0].reason}")
-    verdicts = survey.verdicts([result for result in results if isinstance(result, Result)])
+    verdicts = survey.verdicts([result for result in results if isinstance(result, Result) and result.steady])
     if verdicts:
         say("", *map(printing.verdict_line, verdicts))
+    if busy:
+        say("", f"{printing.BUSY} Run this again when it is idle.")
 
     if args.plot:
-        _plot(args.plot, results, list(here["gpus"].values()))
+        _plot(args.plot, results, skipped, list(here["gpus"].values()), busy)
         say(f"\nChart: {args.plot}")
     if args.json:
-        summary = {"machine": here, "no_gpu": why_none, "ceilings": printing.ceilings(field)}
+        summary: dict[str, Any] = {
+            "machine": here,
+            "no_gpu": why_none,
+            "busy": busy,
+            "ceilings": ceilings if idle_ceilings else None,
+        }
         summary |= {"activation": args.activation, "cost": workloads[0].cost, "optimizer": args.optimizer}
-        lists: dict[str, Sequence[Any]] = {"results": results, "skipped": skipped, "verdicts": verdicts}
+        summary["results"] = entries
+        lists: dict[str, Sequence[Any]] = {"skipped": skipped, "verdicts": verdicts}
         print(json.dumps(summary | {name: [*map(printing.as_json, lines)] for name, lines in lists.items()}))
     if wrong := sorted({str(result.entrant) for result in results if not result.entrant.agrees(result.gap)}):
         raise ValueError(f"the costs of {', '.join(wrong)} differ from the others'; run gpubp check")
