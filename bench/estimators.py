@@ -1,60 +1,26 @@
-"""gpubp's estimators beside scikit-learn's, for speed and score, and what dropout adds to a step."""
+"""gpubp's regressor beside scikit-learn's on California housing, and what dropout adds to a step."""
 
 import argparse
 import statistics
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn import neural_network
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import StandardScaler
 
-import gpubp
 from bench import named_rows, workloads
-from bench.race import Row
+from bench.parts.estimators import Split, Task, race_fits
+from bench.race import Row, timing_of
 from bench.record import RESULTS
 from gpubp.benchmark import timing
 from gpubp.benchmark.timing import Effort, duration
-from gpubp.tabular.readers.idx import read_idx
-from gpubp_kernels.backend import HostArray
 
-PARTS = ("fashion", "housing", "dropout")
-SPEED_TARGET = 4
+PARTS = ("housing", "dropout")
 DROPOUT_RATE, DROPOUT_TARGET = 0.2, 0.15
 
 
-class Split(NamedTuple):
-    x: HostArray
-    y: HostArray
-    x_test: HostArray
-    y_test: HostArray
-
-    def astype(self, dtype: str) -> "Split":
-        x, y, x_test, y_test = (a.astype(dtype) if a.dtype.kind == "f" else a for a in self)
-        return Split(x, y, x_test, y_test)
-
-
-class Task(NamedTuple):
-    name: str
-    estimator: str
-    raw: Split  # gpubp scales this itself, on the clock
-    prepared: Split  # scikit-learn gets it scaled for free
-    epochs: int
-
-
-def fashion(folder: Path) -> Task:
-    names = ("train-images", "train-labels", "t10k-images", "t10k-labels")
-    x, y, x_test, y_test = (read_idx(next(folder.glob(f"{name}*"))) for name in names)
-    raw = Split(x.reshape(len(x), -1).astype(np.float32), y, x_test.reshape(len(x_test), -1).astype(np.float32), y_test)
-    return Task("Fashion-MNIST", "MLPClassifier", raw, Split(raw.x / 255, y, raw.x_test / 255, y_test), 20)
-
-
-def housing(path: Path) -> Task:
+def housing(path: Path, epochs: int) -> Task:
     """Every fifth row is a test row. Empty cells take the training median, and the category is one-hot."""
     frame = pd.get_dummies(pd.read_csv(path)).astype(float)
     test = np.arange(len(frame)) % 5 == 4
@@ -62,50 +28,17 @@ def housing(path: Path) -> Task:
     x = np.ascontiguousarray(frame.fillna(frame[~test].median()))
     scaled, y_scaled = StandardScaler().fit(x[~test]).transform(x), (y - y[~test].mean()) / y[~test].std()
     raw, prepared = (Split(a[~test], b[~test], a[test], b[test]) for a, b in ((x, y), (scaled, y_scaled)))
-    return Task("housing", "MLPRegressor", raw, prepared, 100)
+    return Task("housing", "MLPRegressor", raw, prepared, epochs)
 
 
-@dataclass
-class Contestant:
-    """A unit of work is one whole `fit` with default settings, of a fixed number of epochs, from the next seed."""
-
-    kind: Any
-    split: Split
-    settings: dict[str, Any]
-    fitted: list[Any] = field(default_factory=list)
-
-    def run(self, count: int) -> None:
-        for _ in range(count):
-            estimator = self.kind(random_state=len(self.fitted), n_iter_no_change=np.inf, **self.settings)
-            self.fitted.append(estimator.fit(self.split.x, self.split.y))
-
-    def scores(self) -> list[float]:
-        return [estimator.score(self.split.x_test, self.split.y_test) for estimator in self.fitted]
-
-
-def race_estimators(task: Task, dtype: str, epochs: int, turns: int) -> Row:
-    ours, theirs = getattr(gpubp, task.estimator), getattr(neural_network, task.estimator)
-    contestants = {
-        "gpubp": Contestant(ours, task.raw.astype(dtype), {"max_iter": epochs, "device": "cpu"}),
-        "scikit-learn": Contestant(theirs, task.prepared.astype(dtype), {"max_iter": epochs}),
-    }
-    effort = Effort(turns, most_units=1, least_turns=turns)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fits = timing.race({name: contestant.run for name, contestant in contestants.items()}, effort)
-    scores = {name: contestant.scores() for name, contestant in contestants.items()}
-    gain = fits["scikit-learn"].median / fits["gpubp"].median
+def race_housing(task: Task, dtype: str, turns: int) -> Row:
+    row = race_fits(task, dtype, Effort(turns, most_units=1, least_turns=turns))
     each = (
-        f"{name} {duration(t.median / epochs)} ±{t.spread:.0%} an epoch, test score {statistics.mean(scores[name]):.4f}"
-        for name, t in fits.items()
+        f"{name} {timing_of(figures)} an epoch, test score {statistics.mean(row['scores'][name]):.4f}"
+        for name, figures in row["times"].items()
     )
-    return {
-        "name": f"{task.name}, {dtype}",
-        "summary": f"{gain:.2f}x (target {SPEED_TARGET}x) in fits of {epochs} epochs; {'; '.join(each)}",
-        "gain": gain,
-        "epochs": epochs,
-        "epoch": {name: t.per(epochs)._asdict() for name, t in fits.items()},
-        "scores": scores,
-    }
+    summary = f"{row['speedup']:.2f}x in fits of {task.epochs} epochs; {'; '.join(each)}"
+    return {"name": row["workload"], "summary": summary} | row
 
 
 def race_dropout(name: str, images: Path, turns: int) -> Row:
@@ -132,11 +65,10 @@ def race_dropout(name: str, images: Path, turns: int) -> Row:
 def races(options: argparse.Namespace) -> Iterator[Row]:
     for part in options.parts or [part for part in PARTS if part != "housing" or options.housing]:
         if part == "dropout":
-            yield from (race_dropout(name, options.images, 5 * options.turns) for name in options.workloads)
+            yield from (race_dropout(name, options.images, 3 * options.turns) for name in options.workloads)
         else:
-            task = fashion(options.images) if part == "fashion" else housing(options.housing)
-            for dtype in options.dtypes:
-                yield race_estimators(task, dtype, options.epochs or task.epochs, options.turns)
+            task = housing(options.housing, options.epochs)
+            yield from (race_housing(task, dtype, options.turns) for dtype in options.dtypes)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -146,8 +78,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--images", type=Path, default=workloads.FASHION_MNIST, help="the folder of Fashion-MNIST")
     add("--housing", type=Path, metavar="CSV", help="the California housing table, with ocean_proximity")
     add("--dtypes", nargs="+", choices=["float32", "float64"], default=["float32", "float64"])
-    add("--epochs", type=int, help="in each fit; by default 20 on Fashion-MNIST and 100 on housing")
-    add("--turns", type=int, default=2, help="timed fits of each estimator, after one that warms up")
+    add("--epochs", type=int, default=100, help="in each fit")
+    add("--turns", type=int, default=3, help="timed fits of each estimator, after one that warms up")
     add("--workloads", nargs="+", choices=workloads.CPU, default=list(workloads.CPU)[:5], help="for dropout")
     add("--out", type=Path, default=RESULTS / "estimators.json")
     options = parser.parse_args(arguments)

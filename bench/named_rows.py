@@ -8,7 +8,7 @@ from bench.race import Row
 from gpubp.benchmark import machine
 
 
-def keep(rows: Iterable[Row], path: Path, packages: Iterable[str] = ()) -> None:
+def keep(rows: Iterable[Row], path: Path | None, packages: Iterable[str] = ()) -> None:
     """Print each row's "summary" as it comes, and record the row at `path`."""
     results, here = record.Record(path), machine.describe(packages)
     print(machine.summary(here), flush=True)

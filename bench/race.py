@@ -47,36 +47,49 @@ class Field:
             self.failures[name] = explain(error)
             print(f"{name} failed: {self.failures[name]}", file=sys.stderr)
 
+    def _race(self, runs: Mapping[str, Run], effort: Effort) -> dict[str, Timing]:
+        return timing.race(runs, effort, self.fail, _counted(runs))
+
     def train(self, effort: Effort, first_epoch: bool = False, names: Iterable[str] | None = None) -> Row:
         """Time a step, in calls of whole epochs. Compare the last epoch's cost, or the first's.
 
         With `names`, only those race. The new ones among them enter, and the others carry on from their last race.
         """
+        # Beyond the turns, a call warms up, and calls of at least doubling length find the length of a turn.
+        ready = self._ready(names, 2 if first_epoch else 1 + (effort.turns + 2) * effort.most_units)
+        return self._steps({name: contestant.train for name, contestant in ready.items()}, effort, first_epoch)
+
+    def train_long(self, epochs: int, effort: Effort, names: Iterable[str] | None = None) -> Row:
+        """Time a step, in calls of so many epochs of one full batch. Compare the cost at the first call's end."""
+        calls = {name: repeated(partial(c.train_long, epochs)) for name, c in self._ready(names, 1).items()}
+        return self._steps(calls, effort, first_only=True, epochs=epochs)
+
+    def _ready(self, names: Iterable[str] | None, epochs: int) -> dict[str, Contestant]:
+        """Those that have their rows, and the orders of so many epochs."""
         names = list(names or self.contestants)
         self._enter(names)
-        # Beyond the turns, a call warms up, and calls of at least doubling length find the length of a turn.
-        orders = row_orders(self.problem.workload, 2 if first_epoch else 1 + (effort.turns + 2) * effort.most_units)
+        orders = row_orders(self.problem.workload, epochs)
         for name in (name for name in self.contestants if name not in self._prepared):
             try:
                 self.contestants[name].prepare(orders)
                 self._prepared.add(name)
             except Exception as error:
                 self.fail(name, error)
-        epochs = {name: self.contestants[name].train for name in names if name in self._prepared}
-        return self._steps(epochs, effort, first_epoch)
+        return {name: self.contestants[name] for name in names if name in self._prepared}
 
     def stream(self, effort: Effort) -> Row:
         """Time a step that is a call of its own. Compare the first epoch's cost: small batches amplify rounding."""
         x, y, steps = self.problem.x, self.problem.y, self.problem.workload.steps
         batches = list(zip(np.split(x, steps), np.split(y, steps), strict=True))
         epochs = {name: repeated(partial(c.stream, batches)) for name, c in self.contestants.items()}
-        return self._steps(epochs, effort, first_epoch=True)
+        return self._steps(epochs, effort, first_only=True)
 
-    def _steps(self, epochs: Mapping[str, Run], effort: Effort, first_epoch: bool = False) -> Row:
-        workload, timings = self.problem.workload, timing.race(epochs, effort, self.fail)
-        ours = self.contestants["gpubp"].costs[: 1 if first_epoch else None]
+    def _steps(self, runs: Mapping[str, Run], effort: Effort, first_only: bool, epochs: int = 1) -> Row:
+        """A run's unit is so many `epochs`."""
+        workload, timings = self.problem.workload, self._race(runs, effort)
+        ours = self.contestants["gpubp"].costs[: epochs if first_only else None]
         gaps = {name: cost_gap(self.contestants[name].costs, ours) for name in timings}
-        per_step = {name: epoch.per(workload.steps) for name, epoch in timings.items()}
+        per_step = {name: unit.per(epochs * workload.steps) for name, unit in timings.items()}
         return self.row(per_step, gaps, COST_TOLERANCE) | {"cost": ours[-1], "flop": workload.flop}
 
     def call(self, method: str, effort: Effort) -> Row:
@@ -93,7 +106,7 @@ class Field:
             if name != "gpubp" and rows > _CHUNK and not rows % _CHUNK:
                 chunks = [[contestant.put(a[i : i + _CHUNK]) for a in arrays] for i in range(0, rows, _CHUNK)]
                 calls[f"{name}, chunks"] = partial(_in_chunks, function, chunks)
-        timings = timing.race({name: repeated(call) for name, call in calls.items()}, effort, self.fail)
+        timings = self._race({name: repeated(call) for name, call in calls.items()}, effort)
         answers = {name: [calls[name]()] if method == "predict" else calls[name]() for name in timings}
         gaps = {name: answer_gap(answer, answers["gpubp"]) for name, answer in answers.items()}
         return self.row(timings, gaps, _ANSWER_TOLERANCE)
@@ -123,16 +136,17 @@ def describe(workload: Workload, source: str = "random rows") -> Row:
     }
 
 
-def standings(timings: Mapping[str, Timing]) -> Row:
-    """Everyone's time, and how many times as fast as the best peer gpubp was.
+def _counted(names: Iterable[str]) -> list[str]:
+    """The peers whose times count. Forms that escape the hold to AVX2 do not, but ONNX Runtime has no other."""
+    rivals = [name for name in names if peers.library(name) != "gpubp"]
+    return [name for name in rivals if not isa.escapes(name) or peers.library(name) == "onnxruntime"] or rivals
 
-    Forms that escape the hold to AVX2 are marked, and give way to the held ones. ONNX Runtime has no other form.
-    """
-    rivals = {name: t.median for name, t in timings.items() if peers.library(name) != "gpubp"}
-    counted = [name for name in rivals if not isa.escapes(name) or peers.library(name) == "onnxruntime"]
-    best = min(counted or rivals, key=rivals.__getitem__, default=None)
+
+def standings(timings: Mapping[str, Timing]) -> Row:
+    """Everyone's time, and how many times as fast as the best peer gpubp was."""
+    best = min(_counted(timings), key=lambda name: timings[name].median, default=None)
     times = {name: t._asdict() | ({"unheld": True} if isa.escapes(name) else {}) for name, t in timings.items()}
-    return {"times": times, "best_peer": best, "speedup": best and rivals[best] / timings["gpubp"].median}
+    return {"times": times, "best_peer": best, "speedup": best and timings[best].median / timings["gpubp"].median}
 
 
 def timing_of(figures: Mapping[str, Any]) -> Timing:

@@ -51,15 +51,21 @@ class Record:
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft = self.path.with_suffix(".draft")
-            draft.write_text(json.dumps(_plain(self.contents), indent=1, allow_nan=False) + "\n")
+            draft.write_text(_text(_plain(self.contents)))
             draft.replace(self.path)
+
+
+def _text(contents: dict[str, Any]) -> str:
+    """JSON with one line for each row."""
+    rows = ",\n".join(json.dumps(row, separators=(",", ":")) for row in contents.pop("rows"))
+    return json.dumps(contents | {"rows": []}, indent=1).removesuffix("[]\n}") + f"[\n{rows}\n]}}\n"
 
 
 def _plain(value: Any) -> Any:
     """Floats keep five digits, and those that JSON cannot hold become null."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.5g}") if abs(value) < float("inf") else None

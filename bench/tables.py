@@ -18,7 +18,10 @@ import pandas as pd
 from sklearn import compose, datasets, ensemble, impute, metrics, neural_network, pipeline, preprocessing
 
 import gpubp
-from gpubp.benchmark import machine
+from bench import named_rows
+from bench.race import Row
+from bench.record import RESULTS
+from bench.runs import RUNS
 from gpubp.benchmark.timing import duration, repeated, stopwatch
 
 TARGETS = {
@@ -77,30 +80,37 @@ def trial(fit: Callable[[], Any]) -> tuple[Any, float]:
     return models[0], seconds
 
 
-def compare(name: str, frame: pd.DataFrame, target: str, seeds: int) -> str:
-    """A row of the report: mean scores over the seeds, and median times."""
+def compare(name: str, frame: pd.DataFrame, target: str, seeds: int) -> Row:
+    """Each seed's scores, and median times."""
     frame = frame.dropna(subset=target)
     tested = np.arange(len(frame)) % 5 == 4
     training, test = frame[~tested], frame[tested]
     classes = with_gpubp(training, target, 0).task == "classification"  # this also compiles the kernels
     metric = metrics.accuracy_score if classes else metrics.r2_score
-    contestants: list[Callable[..., Any]] = [with_gpubp]
-    contestants += [partial(with_sklearn, classes, boosting) for boosting in (False, True)]
-    scores: list[list[float]] = [[] for _ in contestants]
-    times: list[list[float]] = [[] for _ in contestants]
+    contestants: dict[str, Callable[..., Any]] = {
+        "gpubp": with_gpubp,
+        "MLP": partial(with_sklearn, classes, False),
+        "boosting": partial(with_sklearn, classes, True),
+    }
+    scores: dict[str, list[float]] = {who: [] for who in contestants}
+    times: dict[str, list[float]] = {who: [] for who in contestants}
     for seed in range(seeds):
-        for index, fit in enumerate(contestants):
+        for who, fit in contestants.items():
             model, seconds = trial(partial(fit, training, target, seed))
-            scores[index].append(metric(test[target], model.predict(test.drop(columns=target))))
-            times[index].append(seconds)
-    cells = [name, f"{len(frame):,}", "accuracy" if classes else "R2"]
-    cells += [f"{statistics.mean(scores[0]):.3f} ({min(scores[0]):.3f})"]
-    cells += [f"{statistics.mean(peer):.3f}" for peer in scores[1:]]
-    cells += [duration(statistics.median(seconds)) for seconds in times]
-    return f"| {' | '.join(cells)} |"
+            scores[who].append(metric(test[target], model.predict(test.drop(columns=target))))
+            times[who].append(seconds)
+    medians = {who: statistics.median(own) for who, own in times.items()}
+    return {
+        "name": name,
+        "summary": "; ".join(f"{who} {statistics.mean(scores[who]):.3f} in {duration(medians[who])}" for who in scores),
+        "rows": len(frame),
+        "metric": "accuracy" if classes else "R2",
+        "scores": scores,
+        "seconds": medians,
+    }
 
 
-def time_reading(rows: int) -> str:
+def time_reading(rows: int) -> Row:
     """On a made-up CSV: an identifier, a date, three categories, ten numbers with some empty cells, and a target."""
     rng = np.random.default_rng(0)
     numbers = rng.normal(size=(rows, 10))
@@ -112,12 +122,12 @@ def time_reading(rows: int) -> str:
     frame["price"] = (numbers[:, 0] * numbers[:, 1] + numbers[:, 2]).round(3)
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(path := Path(folder, "table.csv"), index=False)
-        size, report = path.stat().st_size, gpubp.train(path, "price", device="cpu", verbose=False).report
-    assert report
-    return (
-        f"{rows:,} rows of {frame.shape[1]} columns, {size / 1e6:.0f} MB: read and preprocessed in "
-        f"{duration(report.seconds['reading'])}, trained in {duration(report.seconds['training'])}; {report.score}"
-    )
+        size = path.stat().st_size
+        reports = (gpubp.train(path, "price", epochs=1, device="cpu", verbose=False).report for _ in range(RUNS))
+        seconds = [report.seconds["reading"] for report in reports if report]
+    summary = f"{rows:,} rows read and preprocessed in {', '.join(map(duration, seconds))}"
+    facts = {"rows": rows, "columns": frame.shape[1], "bytes": size, "reading": seconds}
+    return {"name": "a made-up CSV", "summary": summary} | facts
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -127,17 +137,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", metavar="NAME", help="just these tables")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--reading", type=int, metavar="ROWS", help="instead, time a made-up CSV of so many rows")
+    parser.add_argument("--out", type=Path, help="by default bench/results/tables.json, or nowhere with --csv")
     options = parser.parse_args(arguments)
-    print(machine.describe(["scikit-learn", "duckdb"]))
-    if options.reading:
-        print(time_reading(options.reading))
-        return
-    print("| Table | Rows | Score | gpubp (worst seed) | MLP | Boosting | gpubp's time | MLP's | Boosting's |")
-    print("|---" * 9 + "|")
+    chosen = (table for table in tables(options.folder, options.csv) if not options.only or table[0] in options.only)
+    rows = [time_reading(options.reading)] if options.reading else (compare(*table, options.seeds) for table in chosen)
+    out = options.out or (None if options.csv else RESULTS / "tables.json")
     with warnings.catch_warnings(action="ignore"):  # scikit-learn's MLP seldom converges in its default epochs
-        for name, frame, target in tables(options.folder, options.csv):
-            if not options.only or name in options.only:
-                print(compare(name, frame, target, options.seeds), flush=True)
+        named_rows.keep(rows, out, ["scikit-learn", "duckdb"])
 
 
 if __name__ == "__main__":

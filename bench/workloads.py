@@ -26,17 +26,19 @@ class Named(NamedTuple):
     workload: Workload
     target: float  # times the speed of the best peer
     head_start: int = 3  # epochs trained before the race, so that as many ReLUs are off as in real use
+    epochs: int = 1  # in each timed call
 
 
-_WIDE = Workload((784, 2048, 2048, 10), 512, 16)
+_WIDE = Workload((784, 2048, 2048, 10), 512, 8)
 CPU = {
     "tiny": Named(Workload((20, 64, 64, 4), 32, 1000), 3),
-    "classic": Named(Workload((784, 30, 10), 10, 6000, "sigmoid", optimizer=gpubp.SGD(0.1)), 5),
+    "classic": Named(Workload((784, 30, 10), 10, 6000, "sigmoid", optimizer=gpubp.SGD(0.1)), 4),
     "default": Named(Workload((784, 100, 10), 200, 300), 2),
     "medium": Named(Workload((784, 256, 128, 10), 128, 468), 2),
-    "narrow": Named(Workload((32, 64, 64, 64, 64, 16), 4096, 64), 1.6),
-    "wide": Named(_WIDE, 1.7, 2),
-    "wide-tanh": Named(replace(_WIDE, activation="tanh"), 1, 0),
+    "narrow": Named(Workload((32, 64, 64, 64, 64, 16), 4096, 64), 1.7),
+    "wide": Named(_WIDE, 2, 2),
+    "wide-tanh": Named(replace(_WIDE, activation="tanh"), 1.1, 0),
+    "xor": Named(Workload((2, 4, 1), 4, 1, "sigmoid", "cross_entropy", gpubp.SGD(0.5)), 2, 0, epochs=10_000),
 }
 _MEDIUM = Workload((784, 1024, 1024, 10), 1024, 64)
 _GENTLE = gpubp.Adam(1e-4)  # at the usual rate, layers this wide take wild first steps, and costs drift apart
@@ -78,13 +80,19 @@ def toy(workload: Workload) -> Workload:
 
 
 def named_problem(named: Named, images: Path, reuse: bool = False) -> Problem:
-    """All of Fashion-MNIST if it fits the network, else random rows. `reuse` keeps the weights between runs."""
+    """All of Fashion-MNIST or XOR's truth table if it fits the network, else random rows.
+
+    `reuse` keeps the weights between processes.
+    """
     workload = named.workload
     if (workload.layers[0], workload.layers[-1]) == (_PIXELS, _CLASSES):
         source, (x, y) = "Fashion-MNIST", _images(images, workload.dtype)
+    elif (workload.layers[0], workload.layers[-1], workload.rows) == (2, 1, 4):
+        truth = np.array([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]], workload.dtype)
+        source, x, y = "truth table", truth[:, :2].copy(), truth[:, 2:].copy()
     else:
         source, (x, y) = "random rows", workload.random_rows()
-    saved = CACHE / f"{hashlib.sha256(repr((named, source)).encode()).hexdigest()[:16]}.npz"
+    saved = CACHE / f"{hashlib.sha256(repr((workload, named.head_start, source)).encode()).hexdigest()[:16]}.npz"
     if reuse and saved.exists():
         arrays = list(np.load(saved).values())
     else:

@@ -20,8 +20,8 @@ def test_the_estimators_race_and_a_second_run_replaces_its_row(tmp_path):
     estimators.main(["housing", "dropout", "--workloads", "tiny", "--turns", "1", *common])
     estimators.main(["housing", "--dtypes", "float64", "--turns", "2", *common])
     single, double, dropout = Record(tmp_path / "out.json").rows
-    assert (len(single["scores"]["gpubp"]), len(double["scores"]["gpubp"])) == (2, 3)
-    assert min(*double["scores"]["gpubp"], *double["scores"]["scikit-learn"]) > 0.8
+    assert (len(single["scores"]["gpubp"]), len(double["scores"]["gpubp"])) == (1, 2)
+    assert min(*double["scores"]["gpubp"], *double["scores"]["sklearn"]) > 0.8
     assert dropout["name"] == "dropout 0.2 on tiny"
 
 

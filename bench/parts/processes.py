@@ -45,7 +45,7 @@ def startup(settings: Settings) -> Iterator[Row]:
             row = describe(digits_workload(hidden)) | standings({"gpubp": Timing.of([seconds])})
             return row | {"workload": label, "limit": limit, "new_kernels": new}
 
-        yield once("empty cache", (128,), 10)
+        yield once("empty cache", (128,), 5)
         runs = {name: repeated(partial(start, name, (128,))) for name in settings.names(_PLAIN)}
         timings = race(runs, settings.effort(Effort(turns=3, most_units=1)))
         yield describe(digits_workload((128,))) | standings(timings) | {"workload": "warm cache", "limit": 2}

@@ -25,6 +25,7 @@ class Settings:
     def effort(self, full: Effort) -> Effort:
         if self.toy:
             return workloads.TOY_EFFORT
+        full = full._replace(culls=True)
         if self.quick:
             return full._replace(turns=5, turn_seconds=full.turn_seconds / 2, patience=0.5, least_turns=2)
         return full
@@ -36,5 +37,5 @@ class Settings:
         """A named workload after its head start, in its own batches or in others."""
         named = workloads.CPU[name]
         named = named._replace(workload=self.sized(replace(named.workload, precision=precision)))
-        problem = workloads.named_problem(named, self.images, reuse=self.quick and not self.toy)
+        problem = workloads.named_problem(named, self.images, reuse=not self.toy)
         return problem.first(batch or named.workload.batch, steps or named.workload.steps)

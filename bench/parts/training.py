@@ -12,11 +12,12 @@ import gpubp
 from bench import workloads
 from bench.parts.settings import Settings
 from bench.peers.ours import Gpubp
-from bench.race import Field, Row, sparing_compilation
+from bench.race import Field, Row, describe, sparing_compilation
 from bench.workloads import Problem
 from gpubp.activations import ACTIVATIONS
+from gpubp.benchmark import timing
 from gpubp.benchmark.hardware import cpu_flops
-from gpubp.benchmark.timing import Effort
+from gpubp.benchmark.timing import Effort, repeated
 from gpubp.benchmark.workload import Workload
 from gpubp.costs import COSTS
 
@@ -27,24 +28,42 @@ _OPTIMIZERS = (gpubp.SGD(1e-3), gpubp.SGD(3e-4, 0.9), gpubp.Adam(3e-4), gpubp.Ad
 _EPOCH_FLOP, _EPOCH_ROWS, _EPOCH_STEPS = 6e9, 16384, 200  # at most, so that the slowest peer's epoch is short
 
 
-def _train(problem: Problem, effort: Effort, names: list[str], first_epoch: bool = False) -> Row:
-    field = Field(names, problem)
-    row, ours = field.train(effort, first_epoch), field.contestants["gpubp"]
+def _train(problem: Problem, settings: Settings, effort: Effort, first_epoch: bool = False, epochs: int = 1) -> Row:
+    field, effort = Field(["gpubp"], problem), settings.effort(effort)
+    race = partial(field.train_long, epochs, effort) if epochs > 1 else partial(field.train, effort, first_epoch)
+    row, ours = sparing_compilation(settings.names(), race), field.contestants["gpubp"]
     assert isinstance(ours, Gpubp)
     return row | {"density": ours.densities()}
 
 
 def named(name: str, settings: Settings) -> Iterator[Row]:
     """The ceiling is measured again for each row: a machine's speed drifts, and the report takes the best."""
-    row = _train(settings.problem(name), settings.effort(_NAMED), settings.names())
+    epochs = min(workloads.CPU[name].epochs, 3) if settings.toy else workloads.CPU[name].epochs
+    row = _train(settings.problem(name), settings, _NAMED, epochs=epochs)
     yield row | {"workload": name, "target": workloads.CPU[name].target, "ceiling": cpu_flops("float32")}
+
+
+def short_epochs(settings: Settings) -> Iterator[Row]:
+    """A step of `xor`'s network in epochs of 3 steps and of 3,000, in calls of the same number of steps."""
+    short = replace(workloads.CPU["xor"].workload, steps=3)
+    steps, runs = 3000 if settings.toy else 30_000, {}
+    for workload in (short, replace(short, steps=3000)):
+        ours = Gpubp(Problem.of(workload), "cpu")
+        ours.prepare(np.empty(0))
+        runs[f"epochs of {workload.steps:,}"] = repeated(partial(ours.train, steps // workload.steps))
+    timings = {name: call.per(steps) for name, call in timing.race(runs, settings.effort(_NAMED)).items()}
+    yield describe(short) | {
+        "workload": "short epochs",
+        "times": {name: t._asdict() for name, t in timings.items()},
+        "ratio": timings["epochs of 3"].median / timings["epochs of 3,000"].median,
+    }
 
 
 def float64(settings: Settings) -> Iterator[Row]:
     for name in ("tiny",) if settings.toy else ("tiny", "default", "medium", "narrow", "wide-tanh"):
         problem = settings.problem(name, "float64")
         problem = problem.first(problem.workload.batch, max(2, problem.workload.steps // 4))
-        row = sparing_compilation(settings.names(), partial(_train, problem, settings.effort(_BRIEF)))
+        row = _train(problem, settings, _BRIEF)
         yield row | {"workload": name, "target": 1, "ceiling": cpu_flops("float64")}
 
 
@@ -70,9 +89,8 @@ def _shape(number: int, settings: Settings) -> Row:
     rng = np.random.default_rng([settings.seed, number])
     while True:
         problem = Problem.of(settings.sized(random_workload(rng)))
-        race = partial(_train, problem, settings.effort(_SHAPES), first_epoch=True)
         try:
-            return sparing_compilation(settings.names(), race)
+            return _train(problem, settings, _SHAPES, first_epoch=True)
         except gpubp.DivergenceError:
             print(f"drawn again, as training diverges: {problem.workload!r}")
 

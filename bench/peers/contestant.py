@@ -37,6 +37,10 @@ class Contestant:
         """Carry on, and add to `costs`."""
         raise UnsupportedError
 
+    def train_long(self, epochs: int) -> None:
+        """`train` on one full batch, for a number of epochs that a library may compile for."""
+        self.train(epochs)
+
     def stream(self, batches: Batches) -> None:
         """An epoch of one call for each batch, which arrives as NumPy arrays."""
         raise UnsupportedError

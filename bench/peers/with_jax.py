@@ -101,6 +101,7 @@ class Jax(Contestant):
         options |= _ONE_GRAPH if graph else {}
         jit = partial(jax.jit, compiler_options=options)
         self.epoch, self.tally = jit(self._epoch, donate_argnums=0), jit(self._tally, donate_argnums=(0, 1))
+        self.epochs = jit(self._epochs, donate_argnums=0, static_argnums=3)
         self.outputs, self.scores, self.gradient = jit(self._outputs), jit(self._scores), jit(jax.grad(self._cost))
 
     @cached_property
@@ -137,6 +138,9 @@ class Jax(Contestant):
         state, costs = jax.lax.scan(step, state, order)
         return state, costs.mean()
 
+    def _epochs(self, state: Any, x: Any, y: Any, epochs: int) -> Any:
+        return jax.lax.scan(lambda state, _: self._step(state, x, y), state, length=epochs)
+
     def _tally(self, state: Any, total: Any, x: Any, y: Any) -> tuple[Any, Any]:
         state, cost = self._step(state, x, y)
         return state, total + cost
@@ -162,6 +166,10 @@ class Jax(Contestant):
             costs.append(cost)
         jax.block_until_ready(self.state)
         self.costs += map(float, costs)
+
+    def train_long(self, epochs: int) -> None:
+        self.state, costs = self.epochs(self.state, self.x, self.y, epochs)
+        self.costs += np.asarray(costs).tolist()
 
     def stream(self, batches: Batches) -> None:
         total = self._put(np.zeros((), self.workload.dtype))
