@@ -130,16 +130,17 @@ _BY_FILE = {
         ("a piece is sent while the last is in use", "copy.wait_event(buffer.free)", "pass", case("general, streamed")),
     ],
     "plans/base.py": [
-        ("every layer has the first one's dropout key", "index=layer,", "index=0,", case("general, deep and clipped")),
+        ("every layer has the first one's dropout key", '["index"] = hidden.number', '["index"] = 0',
+         case("general, deep and clipped")),
         ("only 16 matrices are ended", "range(0, len(matrices), at_once)", "range(1)",
          case("general, deep and clipped")),
     ],
     "plans/library.py": [
         ("the library's chunks do not accumulate", "accumulate=epilogue.accumulate", "accumulate=False",
          "test_cuda_plans.py::test_every_option_of_a_step_at_once[emulator-library-float32]"),
-        ("a short batch sums a full one's bias parts", "(_, parts), _ = self._strips(batch.rows, layer)",
-         "(_, parts), _ = self._strips(self.work.capacity, layer)", case("library")),
-        ("a side update is not joined", "if layer < self.layers[-1]:", "if not layer:", case("library, bf16")),
+        ("a short batch sums a full one's bias parts", "(_, parts), _ = self._strips(batch.rows, delta)",
+         "(_, parts), _ = self._strips(self.work.capacity, delta)", case("library")),
+        ("a side update is not joined", "if updates and turn > 1:", "if False:", case("library, bf16")),
     ],
     "plans/narrow.py": [
         ("a short batch sums a full one's gradients", "parts, stride = self._blocks(batch.rows)",
@@ -155,7 +156,7 @@ _BY_FILE = {
         ("a step whose update failed is not counted", "(stop + 1) // 2", "stop // 2", case("an update overflows")),
     ],
     "sweeps.py": [
-        ("a sweep's chunks write the first one's outputs", "outputs[first]", "outputs[0]",
+        ("a sweep's chunks write the first one's outputs", "array[first]", "array[0]",
          case("general, deep and clipped")),
     ],
     "trainer.py": [

@@ -17,6 +17,7 @@ from gpubp_kernels.cuda.executor import Executor, PlanChoice, ProgramSpec, Updat
 from gpubp_kernels.cuda.gpu import Gpu
 from gpubp_kernels.cuda.records import read_source, records
 from gpubp_kernels.cuda.source import BF16, Kernel
+from gpubp_kernels.lowering import Goal
 
 # T4, A100, RTX 4090, H100, B200 and RTX 5090.
 CARDS = {
@@ -27,6 +28,7 @@ CARDS = {
     100: Limits(100, 148, 232_448, 180 << 30),
     120: Limits(120, 170, 101_376, 32 << 30),
 }
+TRAINING = Goal(backward=True)
 # The wide workload has the medium one's kernels: the library plan's do not depend on the shape.
 WORKLOADS = [
     ([784, 256, 128, 10], 128, "float32", "small"),
@@ -44,9 +46,8 @@ def kernels_of(capability, layers, work, precision, plan=None, clip=False, scale
         state = gpubp.Network(layers, precision=precision, device="cuda", **settings)._engine.state
         name = plan or choice.choose(state.architecture, work, devices.gpu("cuda").limits)
         executor = Executor(state, work, PlanChoice(name))
-        executor.program(
-            ProgramSpec((work.capacity,), update=Update(gpubp.Adam().rule, clip, None) if work.backward else None)
-        )
+        update = Update(gpubp.Adam().rule, clip, None) if work.goal.backward and not work.goal.given else None
+        executor.program(ProgramSpec((work.capacity,), update=update))
         if executor.plan.keeps_rounded:
             found.append(Kernel("round_parameters", executor.plan.real, executor.plan.operand))
     return name, [
@@ -97,9 +98,9 @@ def test_the_workloads_machine_code(capability):
     found = {}
     for layers, batch, precision, plan in WORKLOADS:
         if precision != "bf16" or capability >= choice.TENSOR_CORES:
-            work = Work(batch, True, plain_input=True)
+            work = Work(batch, TRAINING, plain_input=True)
             found |= dict.fromkeys(kernels_of(capability, layers, work, precision, plan)[1])
-    found |= dict.fromkeys(kernels_of(capability, [64, 64, 10], Work(64, True), "float32", "library", clip=True)[1])
+    found |= dict.fromkeys(kernels_of(capability, [64, 64, 10], Work(64, TRAINING), "float32", "library", clip=True)[1])
     assert {*NARROW_STORES, "rows", "head", "stage"} <= {kernel.name for kernel in found}
     for kernel in found:
         report, _, cubin = compiled(kernel, capability)
@@ -125,7 +126,7 @@ def test_every_family_compiles(capability):
     cases = [("general", "float64"), ("small", "float32"), ("library", "bf16"), ("narrow", "bf16")]
     by_name = {}
     for plan, precision in cases[: 3 if capability < choice.TENSOR_CORES else 4]:
-        _, kernels = kernels_of(capability, [20, 33, 3], Work(64, True, (0.5,)), precision, plan, **settings)
+        _, kernels = kernels_of(capability, [20, 33, 3], Work(64, Goal(True, (0.5,))), precision, plan, **settings)
         by_name = {kernel.name: kernel for kernel in kernels} | by_name
     for kernel in by_name.values():
         report = compiled(kernel, capability).report
@@ -138,7 +139,7 @@ def test_every_family_compiles(capability):
 
 def test_float32_formulas_stay_in_float32_and_no_sum_is_atomic():
     nvrtc()
-    _, kernels = kernels_of(90, [20, 33, 3], Work(64, True), "float32", "general", activation="gelu")
+    _, kernels = kernels_of(90, [20, 33, 3], Work(64, TRAINING), "float32", "general", activation="gelu")
     for kernel in kernels:
         ptx = compiled(kernel, 90).ptx
         assert not re.search(r"\b(atom|red)\.\S*f(32|64)", ptx)
@@ -162,7 +163,7 @@ def test_tilings_fit_each_card(capability):
         layers = (2 ** rng.uniform(1, rng.choice([7, 11]), rng.integers(2, 11))).astype(int).tolist()
         precision = choice.precision_in_use(rng.choice(["float32", "float64", "bf16"]), limits)
         architecture = gpubp.blueprint.Blueprint.checked(layers, "gelu", "quadratic", None, precision, 0).architecture
-        work = Work(int(2 ** rng.uniform(0, 18)), bool(rng.integers(2)))
+        work = Work(int(2 ** rng.uniform(0, 18)), Goal(backward=bool(rng.integers(2))))
         for tiling in (
             choice.small_tiling(architecture, work, limits),
             choice.narrow_tiling(architecture, work, limits),

@@ -18,6 +18,7 @@ from gpubp_kernels.contract import Data, Steps
 from gpubp_kernels.cuda import choice
 from gpubp_kernels.cuda.choice import Limits, Work
 from gpubp_kernels.isolated import isolate
+from gpubp_kernels.lowering import Goal
 
 H100 = Limits(90, 132, 232_448, 80 << 30)
 LIBRARY_ROWS = 64
@@ -87,7 +88,7 @@ def needs_tensor_cores(net, precision):
 def test_the_choice_on_an_h100(layers, rows, precision, plan):
     architecture = Blueprint.checked(layers, "relu", "log_likelihood", None, precision, 0).architecture
     assert choice.capacity(architecture, rows, H100.memory // 8) == rows
-    assert choice.choose(architecture, Work(rows, True), H100) == plan
+    assert choice.choose(architecture, Work(rows, Goal(backward=True)), H100) == plan
 
 
 @pytest.mark.parametrize(
@@ -181,7 +182,7 @@ def test_each_cards_tiling_of_the_narrow_workload_is_exact(shared, tile):
     with emulated(shared=shared, multiprocessors=1):
         net = on_plan("narrow", [32, 64, 64, 64, 64, 16], cost="quadratic", precision="bf16")
         limits = gpubp.devices.gpu("cuda").limits
-        assert choice.narrow_tiling(net._engine.architecture, Work(512, True), limits)[:2] == tile
+        assert choice.narrow_tiling(net._engine.architecture, Work(512, Goal(backward=True)), limits)[:2] == tile
         assert_exact_gradient(net, 300)
 
 

@@ -110,7 +110,7 @@ def test_a_pass_holds_only_for_its_card_driver_source_and_task(machine, checks, 
             "load(state.slots + (slot ? 1 : 0) * state",
             "array",
         ),
-        ("general", "delta.cu", "load(layer.kept + at)", "load(layer.kept + at % (32 * layer.ld))", "small"),
+        ("general", "delta.cu", "fetch(layer, at)", "fetch(layer, at % (32 * layer.ld))", "small"),
         ("library", "hadamard.cu", "sum += delta[i];", "if (i) sum += delta[i];", "general"),
         ("library", "epilogue.cuh", "round_pair(w.at[2], w.at[3])", "round_pair(w.at[3], w.at[2])", "general"),
         ("narrow", "narrow.cu", "find_rows(first + gridDim.x * TILE_ROWS)", "find_rows(first)", "library"),
@@ -217,7 +217,7 @@ def test_a_tenth_of_a_gradient_shows_beside_kinks_and_in_a_deep_network(
         "for (real& x : sum.at) x *= layer.index ? 1 : 0.9f; store(parts",
     )
     net = gpubp.Network([8] * (depth + 1) + [3], activation, precision=precision, device="cuda")
-    with pytest.warns(gpubp.FallbackWarning, match="layer 1's biases"):
+    with pytest.warns(gpubp.FallbackWarning, match="layers.0.bias"):
         net.fit(*make_data(net, 64), 1)
 
 

@@ -11,6 +11,7 @@ from bench import workloads
 from gpubp.benchmark.workload import Workload
 from gpubp.blueprint import Blueprint
 from gpubp_kernels.cuda import choice
+from gpubp_kernels.lowering import Goal
 
 _COMMON, _ALL = ("float32", "bf16"), ("float32", "bf16", "tf32", "float64")
 # A ladder of batches crosses the thresholds on rows and on work. Those on a network's size need a network on each side.
@@ -52,7 +53,7 @@ def point_at(workload: Workload, limits: choice.Limits, rank: int = FINE) -> Poi
     blueprint = Blueprint.checked(workload.layers, workload.activation, workload.cost, None, workload.precision, 0)
     case = (
         blueprint.architecture,
-        choice.Work(workload.batch, True, plain_input=workload.precision != "float64"),
+        choice.Work(workload.batch, Goal(backward=True), plain_input=workload.precision != "float64"),
         limits,
     )
     return Point(workload, choice.eligible(*case), str(choice.choose(*case)), rank)

@@ -76,13 +76,13 @@ def _find(stages: Sequence[Stage], name: KernelName, layer: int) -> DenseBackwar
 def _on_a_plan(engine: CudaEngine, name: KernelName, layer: int, data: Data, steps: Steps) -> Repeat:
     state, n_rows = engine.state, data.x.shape[0]
     with state.gpu.selected():
-        task = Task(Work(n_rows, backward=True), Form.of(data))
+        task = Task(Work(n_rows, Goal(backward=True)), Form.of(data))
         if not (executor := engine.selector.executor(task, [n_rows], excluded=frozenset({"narrow", "small"}))):
             raise DeviceError(f"no plan that has separate kernels works on the {state.gpu.name}; run gpubp check")
         step = {"count": engine.steps, "coefficients": [*steps.coefficients[0]]}
-        sweeps.sweep(executor, feed_for(state, data), steps.factors[0, 0], None, **step)
+        sweeps.sweep(executor, feed_for(state, data), steps.factors[0, 0], **step)
         batch, update = executor.plan.batch(0, n_rows), Epilogue("UPDATE", steps.rule)
-        once = list(executor.plan.isolated(batch, layer, update if name == "gradient" else None))
+        once = list(executor.plan.isolated(batch, _find(executor.plan.stages, name, layer), update))
     single, several = (Program(once * count, state.streams) for count in (1, _REPEATS))
 
     def repeat(count: int) -> None:

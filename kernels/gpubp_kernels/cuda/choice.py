@@ -9,8 +9,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpubp_kernels.architecture import Architecture
-from gpubp_kernels.cuda.layout import BLOCK, PaddedLayout, ceil_div, round_up
+from gpubp_kernels.cuda.layout import BLOCK, PaddedLayout, ceil_div, padded, power_of_two
 from gpubp_kernels.formulas import Unit
+from gpubp_kernels.lowering import DenseForward, Goal, lower
 
 TENSOR_CORES = 80  # the first compute capability with tf32 and bf16
 TENSOR_PLANS = ("narrow", "library")  # the others compute in float32 or float64 whatever the precision
@@ -23,6 +24,7 @@ _NARROW_ROWS, _NARROW_WIDTH = 1024, 128
 _NARROW_REGISTERS = 220  # of 255; the rest hold addresses and the head's values
 _SMALL_WIDTH, _SMALL_WEIGHTS, _SMALL_FIRST_WEIGHTS = 2048, 1 << 17, 1 << 14
 _SMALL_THREADS = 512
+_HELD_BYTES = 64  # of each array, that a thread of a row kernel keeps in registers
 _STATIC_SHARED = 1024  # bytes, which count towards a block's limit too
 
 
@@ -37,31 +39,31 @@ class Work(NamedTuple):
     """What a plan is made for."""
 
     capacity: int  # the most rows at once
-    backward: bool
-    dropout: tuple[float, ...] = ()
+    goal: Goal
     plain_input: bool = False  # aligned float32 rows that need no scaling
-    layerwise: bool = False  # each layer's gradient is wanted as soon as it can be had
+    layerwise: bool = False  # each block's gradient is to be stored as soon as it can be had
 
     def units(self, architecture: Architecture) -> list[Unit]:
-        rates = self.dropout or [0.0] * len(architecture.hidden)
-        return [unit.dropped if rate else unit for unit, rate in zip(architecture.hidden, rates, strict=True)]
+        stages = lower(architecture, self.goal)
+        return [stage.hidden.unit for stage in stages if isinstance(stage, DenseForward) and stage.hidden]
 
 
 def precision_in_use(precision: str, limits: Limits) -> str:
     return "float32" if precision in ("tf32", "bf16") and limits.capability < TENSOR_CORES else precision
 
 
-def row_bytes(architecture: Architecture) -> int:
-    """At most, for one row's inputs, activations, slopes and deltas."""
-    n_in, *widths = (round_up(n, BLOCK) for n in architecture.sizes)
-    return (n_in + 3 * sum(widths)) * architecture.dtype.itemsize
+def row_bytes(architecture: Architecture, inputs: bool = False) -> int:
+    """At most, for one row's inputs, activations, slopes or terms, and deltas; that of the `inputs` too if asked."""
+    n_in, *widths = map(padded, architecture.sizes)
+    values = sum((2 + len(own)) * ld for own, ld in zip(architecture.operation_blocks, widths, strict=True))
+    return ((1 + inputs) * n_in + values) * architecture.dtype.itemsize
 
 
 @lru_cache(maxsize=64)
-def capacity(architecture: Architecture, rows: int, budget: int) -> int:
+def capacity(architecture: Architecture, rows: int, budget: int, inputs: bool = False) -> int:
     """How many of `rows` to take at once, so that they fit `budget` bytes."""
     streamed = 4 * 8 * architecture.sizes[0]  # as float64, twice on the device and twice in pinned memory
-    most = max(1, budget // max(row_bytes(architecture), streamed))
+    most = max(1, budget // max(row_bytes(architecture, inputs), streamed))
     return min(rows, 1 << (most.bit_length() - 1), _MAX_CAPACITY)
 
 
@@ -98,6 +100,18 @@ def tile_for(results: Sequence[tuple[int, int]], limits: Limits) -> int:
     return next(fills, TILES[-1])
 
 
+class RowTiling(NamedTuple):
+    lanes: int  # threads per row
+    held: int  # packs per thread
+
+
+def row_tiling(packs: int, pack_bytes: int) -> RowTiling:
+    """For rowwise.cuh. A row stays within a warp while its registers hold it, and then takes up to the whole block."""
+    most = _HELD_BYTES // pack_bytes
+    lanes = min(max(min(power_of_two(packs), 32), power_of_two(ceil_div(packs, most))), 256)
+    return RowTiling(lanes, min(ceil_div(packs, lanes), most))
+
+
 class SmallTiling(NamedTuple):
     first: int  # 1 if the first layer has a launch of its own, else 0
     rows: int  # per block
@@ -118,7 +132,8 @@ def small_tilings(architecture: Architecture, limits: Limits) -> list[SmallTilin
     weights = [ld_in * ld for ld_in, ld in pairwise(widths)]
     first = int(weights[0] > _SMALL_FIRST_WEIGHTS)
     if (
-        not first < len(weights) <= FUSED_LAYERS
+        not architecture.is_plain
+        or not first < len(weights) <= FUSED_LAYERS
         or sum(weights[first:]) > _SMALL_WEIGHTS
         or max(widths[1:]) > _SMALL_WIDTH
     ):
@@ -148,6 +163,8 @@ def narrow_tiling(architecture: Architecture, work: Work, limits: Limits) -> Nar
 def narrow_tilings(architecture: Architecture, work: Work, limits: Limits) -> list[NarrowTiling]:
     """For narrow.cu: the tiles whose values fit in shared memory, and whose gradients fit in registers."""
     sizes = architecture.sizes
+    if not architecture.is_plain or work.goal.inputs:
+        return []
     if architecture.precision != "bf16" or max(sizes) > _NARROW_WIDTH or len(sizes) - 1 > FUSED_LAYERS:
         return []
     tilings = (_narrow_places(architecture, work, warps, stack) for warps, stack in ((8, 2), (8, 1), (4, 1)))
@@ -170,7 +187,7 @@ def _narrow_places(architecture: Architecture, work: Work, warps: int, stack: in
     shapes = [{"N": n, "LD": ld} for n, ld in zip(architecture.sizes, widths, strict=True)]
     for shape, offset, (ld_in, ld) in zip(shapes[1:], layout.offsets, pairwise(widths), strict=False):
         shape |= {"OFFSET": offset, "W": take(ld_in * ld), "B": take(2 * ld), "DOWN": _warps_down(ld_in, ld, warps)}
-    rows = BLOCK * warps * stack * work.backward
+    rows = BLOCK * warps * stack * work.goal.backward
     for layer, shape in enumerate(shapes[:-1]):
         shape["A"] = take(rows * max(widths[layer], widths[layer - 1] if layer > 1 else 0))
     for shape, unit in zip(shapes[1:], work.units(architecture), strict=False):
@@ -199,6 +216,6 @@ def _narrow_registers(tiling: NarrowTiling, work: Work) -> int:
     gradients = 0
     for ld_in, shape in zip(widths, tiling.shapes[1:], strict=False):
         high, wide = _warp_share(ld_in, shape["LD"], tiling.warps, shape["DOWN"])
-        gradients += high * (8 * wide + 4) * work.backward
+        gradients += high * (8 * wide + 4) * work.goal.backward
     layer = max(max(pair) // 2 + min(pair) // 4 for pair in pairwise(widths))
     return gradients + tiling.stack * (max(layer, widths[-1]) + widths[0] // 2)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpubp_kernels.backend import Array, DeviceError
 from gpubp_kernels.contract import ProcessGroup
-from gpubp_kernels.cuda.gpu import Gpu, Operation
+from gpubp_kernels.cuda.gpu import Command, Gpu
 from gpubp_kernels.cuda.records import address
 
 _connected: dict[tuple[Gpu, ProcessGroup], "Collective"] = {}
@@ -28,15 +28,15 @@ class Collective:
                 f"NCCL cannot connect the ranks ({error}). Each needs a GPU of its own; NCCL_DEBUG=WARN tells more"
             ) from error
 
-    def sum(self, values: Array) -> Operation:
+    def sum(self, values: Array) -> Command:
         kind = self._nccl.NCCL_FLOAT64 if values.dtype == np.float64 else self._nccl.NCCL_FLOAT32
         return self._all_reduce(values, values.size, kind, self._nccl.NCCL_SUM)
 
-    def earliest_stop(self, status: Array) -> Operation:
+    def earliest_stop(self, status: Array) -> Command:
         """Give every rank the least `Status.stop`, so that a cost that is not finite on one stops them all."""
         return self._all_reduce(status, 1, self._nccl.NCCL_INT64, self._nccl.NCCL_MIN)
 
-    def _all_reduce(self, array: Array, count: int, kind: int, operation: int) -> Operation:
+    def _all_reduce(self, array: Array, count: int, kind: int, operation: int) -> Command:
         all_reduce, start = self._communicator.allReduce, address(array)
         return lambda stream: all_reduce(start, start, count, kind, operation, stream.ptr)
 

@@ -99,7 +99,7 @@ class Library:
 
 
 class LibraryMatmul:
-    """The operation `result = left @ right`, or `+=`, on C-contiguous device arrays at multiples of 256 bytes.
+    """The command `result = left @ right`, or `+=`, on C-contiguous device arrays at multiples of 256 bytes.
 
     With `relu_bias`, which has the result's type, it is `result = max(left @ right + relu_bias, 0)`.
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from gpubp_kernels.architecture import Architecture
-from gpubp_kernels.backend import Array, HostArray, is_sparse, on_gpu
+from gpubp_kernels.backend import Array, HostArray, is_sparse, on_gpu, to_host
 from gpubp_kernels.contract import (
     Data,
     Engine,
@@ -31,6 +31,7 @@ from gpubp_kernels.cuda.selection import Selector
 from gpubp_kernels.cuda.state import DeviceState
 from gpubp_kernels.cuda.trainer import Trainer, heights
 from gpubp_kernels.cuda.trial import Form, Task
+from gpubp_kernels.lowering import Goal
 
 T = TypeVar("T")
 
@@ -113,9 +114,9 @@ class CudaEngine(Engine):
         group, data = steps.group, rows.data
         if (needed := steps.coefficients.shape[1]) > (most := self.state.records.length("Step", "coefficients")):
             raise ValueError(f"on a GPU an optimizer may use {most} constants and settings; this one has {needed}")
-        batch = ceil_div(steps.batch, group.size if group else 1)
-        capacity = self._rows_at_once(batch, self._gpu.limits.memory // _TRAINING_SHARE)
-        work = Work(capacity, True, steps.dropout, rows.plain, layerwise=group is not None)
+        batch, goal = ceil_div(steps.batch, group.size if group else 1), Goal(backward=True, dropout=steps.dropout)
+        capacity = self._rows_at_once(batch, self._gpu.limits.memory // _TRAINING_SHARE, goal)
+        work = Work(capacity, goal, rows.plain, layerwise=group is not None)
         task = Task(work, Form.of(data), steps.rule, steps.clip > 0, stores=group is not None or batch > capacity)
         executor = self._executor(task, heights(data.x.shape[0], steps.batch, capacity, group))
         if group and not agreed:
@@ -127,37 +128,50 @@ class CudaEngine(Engine):
         return Trainer(executor, rows, steps, collective.connect(self._gpu, group) if group else None)
 
     def forward(self, data: Data) -> tuple[float, Array]:
-        xp, n_rows, n_out, dtype = self._gpu.xp, data.x.shape[0], self.architecture.sizes[-1], self.architecture.dtype
-        if not on_gpu(data.x) and n_rows > (span := max(1, _HELD_OUTPUTS // n_out)):
-            outputs, cost = np.empty((n_rows, n_out), dtype), 0.0
-            for part in (slice(first, first + span) for first in range(0, n_rows, span)):
+        n_rows, n_out = data.x.shape[0], self.architecture.sizes[-1]
+        if parts := _parts(data, n_out):
+            outputs, cost = np.empty((n_rows, n_out), self.architecture.dtype), 0.0
+            for part in parts:
                 more, outputs[part] = self.forward(data.rows(part))
                 cost += more
             return cost, outputs
         with self._call(n_rows):
-            rows = feed_for(self.state, data)
-            if not (executor := self._for_sweep(rows, backward=False)):
+            if not (swept := self._sweep(data, Goal())):
                 return self._by_arrays(lambda engine: engine.forward(data))
-            outputs = xp.empty((n_rows, n_out), dtype)
-            cost = sweeps.sweep(executor, rows, 1.0, outputs)
-            return 0.0 if data.y is None else cost, outputs if on_gpu(data.x) else outputs.get()
+            return 0.0 if data.y is None else swept.cost, swept.outputs if on_gpu(data.x) else swept.outputs.get()
 
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         with self._call(data.x.shape[0]):
-            rows = feed_for(self.state, data)
-            if not (executor := self._for_sweep(rows, backward=True)):
+            if not (swept := self._sweep(data, Goal(backward=True), scale)):
                 return self._by_arrays(lambda engine: engine.gradient(data, scale))
-            cost = sweeps.sweep(executor, rows, scale, None)
-            return scale * cost, self.state.layout.unpad(self.state.gradient.get())
+            return scale * swept.cost, self.state.layout.unpad(self.state.gradient.get())
 
-    def _for_sweep(self, rows: Feed, backward: bool) -> Executor | None:
-        n_rows, budget = rows.data.x.shape[0], min(_CHUNK_BYTES, self._gpu.limits.memory // _TRAINING_SHARE)
-        capacity = self._rows_at_once(power_of_two(n_rows), budget)  # so that calls of about one size share a plan
-        task = Task(Work(capacity, backward, plain_input=rows.plain), Form.of(rows.data))
-        return self._executor(task, heights(n_rows, n_rows, capacity))
+    def backward(self, data: Data, inputs: bool) -> tuple[Array, Array | None]:
+        state, dtype = self.state, self.architecture.dtype
+        if inputs and (parts := _parts(data, data.x.shape[1])):
+            flat, by_input = np.zeros(self.architecture.n_parameters, dtype), np.empty(data.x.shape, dtype)
+            for part in parts:
+                more, by_input[part] = self.backward(data.rows(part), inputs)
+                flat += more
+            return flat, by_input
+        with self._call(data.x.shape[0]):
+            if not (swept := self._sweep(data, Goal(backward=True, given=True, inputs=inputs))):
+                return self._by_arrays(lambda engine: engine.backward(data, inputs))
+            if on_gpu(data.x):
+                return state.layout.unpad(state.gradient), swept.by_input
+            return state.layout.unpad(state.gradient.get()), to_host(swept.by_input)
 
-    def _rows_at_once(self, rows: int, budget: int) -> int:
-        return self.forced_capacity or choice.capacity(self.state.architecture, rows, budget)
+    def _sweep(self, data: Data, goal: Goal, scale: float = 1.0) -> sweeps.Swept | None:
+        """None if no plan works here."""
+        rows, n_rows = feed_for(self.state, data), data.x.shape[0]
+        budget = min(_CHUNK_BYTES, self._gpu.limits.memory // _TRAINING_SHARE)
+        capacity = self._rows_at_once(power_of_two(n_rows), budget, goal)  # so calls of about one size share a plan
+        task = Task(Work(capacity, goal, rows.plain), Form.of(rows.data))
+        executor = self._executor(task, heights(n_rows, n_rows, capacity))
+        return sweeps.sweep(executor, rows, scale) if executor else None
+
+    def _rows_at_once(self, rows: int, budget: int, goal: Goal) -> int:
+        return self.forced_capacity or choice.capacity(self.state.architecture, rows, budget, goal.inputs)
 
     def _executor(self, task: Task, heights: Collection[int]) -> Executor | None:
         if self.forced_plan:
@@ -167,10 +181,10 @@ class CudaEngine(Engine):
     def _noted(self, task: Task, executor: Executor | None) -> Executor | None:
         """Keep `plan` and `precision` true of what runs."""
         name, asked = executor.name if executor else "array", self.state.architecture
-        if task.work.backward or not self._has_trained:
+        if task.work.goal.backward or not self._has_trained:
             lost = not executor or (self.selector.stepped_down and name not in choice.TENSOR_PLANS)
             self.plan, self.precision = name, asked.dtype.name if lost else asked.precision
-            self._has_trained = task.work.backward
+            self._has_trained = task.work.goal.backward
         return executor
 
     def _by_arrays(self, call: Callable[[GpuArrayEngine], T]) -> T:
@@ -224,6 +238,12 @@ class CudaEngine(Engine):
                 f"{f', and this call has {rows:,} at a time' if rows else ''}. Lower batch_size or the layers' widths, "
                 "use an optimizer with fewer moments, or leave X on the host"
             ) from None
+
+
+def _parts(data: Data, width: int) -> list[slice]:
+    """Rows on the host in parts, if their results of that width are too many to hold on the device. Else none."""
+    n_rows, span = data.x.shape[0], max(1, _HELD_OUTPUTS // width)
+    return [] if on_gpu(data.x) or n_rows <= span else [slice(first, first + span) for first in range(0, n_rows, span)]
 
 
 class _Pipeline:

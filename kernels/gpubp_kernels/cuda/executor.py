@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.collective import Collective
-from gpubp_kernels.cuda.gpu import Operation, clear
+from gpubp_kernels.cuda.gpu import Command, clear
 from gpubp_kernels.cuda.plans import PLANS
 from gpubp_kernels.cuda.plans.base import Batch, Epilogue, Settings, Stored, unmarked
 from gpubp_kernels.cuda.program import Program
@@ -50,16 +50,16 @@ class Executor:
 
     def _make(self, spec: ProgramSpec) -> Program:
         plan = self.plan
-        operations = [step for i, rows in enumerate(spec.rows) for step in self._step(plan.batch(i, rows), spec)]
+        commands = [step for i, rows in enumerate(spec.rows) for step in self._step(plan.batch(i, rows), spec)]
         # NCCL needs all ranks to capture a call or none, and ranks with different shares reuse different programs.
         alone = not (spec.update and spec.update.collective)
-        return Program([*operations, plan.reduce_costs(len(spec.rows))], plan.state.streams, capture=alone)
+        return Program([*commands, plan.reduce_costs(len(spec.rows))], plan.state.streams, capture=alone)
 
-    def _step(self, batch: Batch, spec: ProgramSpec) -> Iterator[Operation]:
+    def _step(self, batch: Batch, spec: ProgramSpec) -> Iterator[Command]:
         plan, update = self.plan, spec.update
-        if not plan.work.backward:
+        if not plan.work.goal.backward:
             yield from plan.forward(batch)
-        elif update and not (spec.accumulate or update.clip or update.collective):
+        elif update and not (spec.accumulate or update.clip or update.collective or plan.work.layerwise):
             yield from unmarked(plan.backward(batch, Epilogue("UPDATE", update.rule)))
         else:
             stored = (
@@ -69,19 +69,18 @@ class Executor:
             if update:
                 yield from plan.update(batch, update.rule, update.clip)
 
-    def _zeros(self) -> Iterator[Operation | Stored]:
+    def _zeros(self) -> Iterator[Command | Stored]:
         """The gradient of a rank that has no rows in this batch."""
         yield clear(self.plan.state.gradient)
-        yield from map(Stored, reversed(self.plan.layers))
+        yield from map(Stored, reversed(self.plan.state.architecture.blocks))
 
-    def _summed(self, items: Iterator[Operation | Stored], collective: Collective) -> Iterator[Operation]:
-        """All-reduce each layer's gradient as soon as it is stored, beside the rest of the backward pass."""
+    def _summed(self, items: Iterator[Command | Stored], collective: Collective) -> Iterator[Command]:
+        """All-reduce each block's gradient as soon as it is stored, beside the rest of the backward pass."""
         state = self.plan.state
         for item in items:
             if isinstance(item, Stored):
-                start, end = state.layout.offsets[item.layer : item.layer + 2]
-                stop = [collective.earliest_stop(state.status)] if item.layer == self.plan.layers[-1] else []
-                yield state.streams.aside([*stop, collective.sum(state.gradient[start:end])])
+                stop = [collective.earliest_stop(state.status)] if item.block == state.architecture.blocks[-1] else []
+                yield state.streams.aside([*stop, collective.sum(state.layout.whole(state.gradient, item.block))])
             else:
                 yield item
         yield state.streams.join()

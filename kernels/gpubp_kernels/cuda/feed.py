@@ -24,6 +24,7 @@ class Brought(NamedTuple):
     source: HostArray
     x: Array
     dense_y: Array
+    factors: Array  # of the scaling
 
 
 def _on_device(state: DeviceState, array: Array) -> Array:
@@ -48,11 +49,12 @@ class Feed(ABC):
     def __init__(self, state: DeviceState, data: Data) -> None:
         self._state, self.data = state, data
         self.sparse = is_sparse(data.x)
-        self._scaling = None
+        self._scaling = self._factors = None
         if data.scaling is not None:
             padded = np.zeros((2, state.layout.widths[0]))
             padded[:, : data.x.shape[1]] = data.scaling
             self._scaling = state.send(padded)
+            self._factors = self._scaling[1]
 
     @property
     def plain(self) -> bool:
@@ -74,7 +76,7 @@ class Feed(ABC):
             "Source", x=x, scaling=self._scaling, labels=None if dense else y, weights=weight,
             item_size=x.itemsize, rows=rows, n_in=n_in, gathered=gathered, **csr,
         )  # fmt: skip
-        return Brought(source, x, y if dense else None)
+        return Brought(source, x, y if dense else None, self._factors)
 
 
 def feed_for(state: DeviceState, data: Data, whole: bool | None = None) -> Feed:

@@ -23,7 +23,7 @@ from gpubp_kernels.cuda.records import records
 from gpubp_kernels.cuda.source import Kernel, parameter_types
 
 Stream: TypeAlias = Any  # a cupy.cuda.Stream
-Operation: TypeAlias = Callable[[Stream], object]  # puts some work on a stream, and does not wait for it
+Command: TypeAlias = Callable[[Stream], object]  # puts some work on a stream, and does not wait for it
 
 OLDEST = 70  # compute capability
 
@@ -108,7 +108,7 @@ class Gpu:
         folder = cache_folder()
         return Ledger(folder and folder / "gpubp", (self.name, self.limits, versions))
 
-    def launch(self, kernel: Kernel, grid: int | tuple[int, int], *arguments: Any) -> Operation:
+    def launch(self, kernel: Kernel, grid: int | tuple[int, int], *arguments: Any) -> Command:
         """Compile `kernel` if need be, and bind it to `arguments`, each cast to its parameter's type."""
         cast = records(kernel.real).argument
         arguments = tuple(cast(*pair) for pair in zip(parameter_types(kernel.name), arguments, strict=True))
@@ -131,6 +131,6 @@ class Gpu:
             raise DeviceError(f"the {self.name} ran a kernel wrongly. Check the driver with nvidia-smi")
 
 
-def clear(array: Any) -> Operation:
+def clear(array: Any) -> Command:
     """Zero a contiguous device array."""
     return lambda stream: array.data.memset_async(0, array.nbytes, stream)

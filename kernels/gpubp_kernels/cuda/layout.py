@@ -1,8 +1,9 @@
 """Where the parameters lie on the device."""
 
-from itertools import accumulate, pairwise
+from collections.abc import Iterator
+from itertools import accumulate
 
-from gpubp_kernels.architecture import Architecture
+from gpubp_kernels.architecture import Architecture, Block
 from gpubp_kernels.backend import Array, namespace
 
 BLOCK = 16  # widths are padded with zeros to a multiple of this, which tensor cores and vector accesses need
@@ -21,40 +22,48 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def padded(width: int) -> int:
+    return round_up(width, BLOCK)
+
+
 class PaddedLayout:
-    """One flat vector with W[1], b[1], W[2], ..., as in `Architecture.split`, but padded. Layers count from 0."""
+    """One flat vector with `Architecture.blocks` in their order, each a matrix and then its biases, but padded."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
-        self.widths = [round_up(n, BLOCK) for n in architecture.sizes]
-        lengths = (round_up((ld_in + 1) * ld, ALIGNMENT) for ld_in, ld in pairwise(self.widths))
-        self.offsets = list(accumulate(lengths, initial=0))
-        self.size = self.offsets[-1]
+        self.widths = [padded(n) for n in architecture.sizes]
+        *self.offsets, self.size = accumulate(map(self.length, architecture.blocks), initial=0)
 
-    def bias_offset(self, layer: int) -> int:
-        return self.offsets[layer] + self.widths[layer] * self.widths[layer + 1]
+    @staticmethod
+    def length(block: Block) -> int:
+        return round_up((padded(block.n_in) + 1) * padded(block.n_out), ALIGNMENT)
 
-    def weights(self, flat: Array, layer: int) -> Array:
-        return flat[self.offsets[layer] : self.bias_offset(layer)].reshape(self.widths[layer + 1], self.widths[layer])
+    def bias_offset(self, block: Block) -> int:
+        return self.offsets[block.number] + padded(block.n_in) * padded(block.n_out)
 
-    def bias(self, flat: Array, layer: int) -> Array:
-        return flat[self.bias_offset(layer) : self.bias_offset(layer) + self.widths[layer + 1]]
+    def whole(self, flat: Array, block: Block) -> Array:
+        return flat[self.offsets[block.number] :][: self.length(block)]
+
+    def weights(self, flat: Array, block: Block) -> Array:
+        return flat[self.offsets[block.number] : self.bias_offset(block)].reshape(padded(block.n_out), -1)
+
+    def bias(self, flat: Array, block: Block) -> Array:
+        return flat[self.bias_offset(block) :][: padded(block.n_out)]
 
     def pad(self, flat: Array) -> Array:
-        padded = namespace(flat).zeros(self.size, flat.dtype)
-        for plain, spaced in self._pairs(flat, padded):
-            spaced[...] = plain
-        return padded
+        spaced = namespace(flat).zeros(self.size, flat.dtype)
+        for plain, within in self._pairs(flat, spaced):
+            within[...] = plain
+        return spaced
 
-    def unpad(self, padded: Array) -> Array:
-        flat = namespace(padded).empty(self._architecture.n_parameters, padded.dtype)
-        for plain, spaced in self._pairs(flat, padded):
-            plain[...] = spaced
+    def unpad(self, spaced: Array) -> Array:
+        flat = namespace(spaced).empty(self._architecture.n_parameters, spaced.dtype)
+        for plain, within in self._pairs(flat, spaced):
+            plain[...] = within
         return flat
 
-    def _pairs(self, flat: Array, padded: Array) -> list[tuple[Array, Array]]:
-        pairs = []
-        for layer, (w, b) in enumerate(zip(*self._architecture.split(flat), strict=True)):
-            n, n_in = w.shape
-            pairs += [(w, self.weights(padded, layer)[:n, :n_in]), (b, self.bias(padded, layer)[:n])]
-        return pairs
+    def _pairs(self, flat: Array, spaced: Array) -> Iterator[tuple[Array, Array]]:
+        for block in self._architecture.blocks:
+            if block.weight:
+                yield block.weight.view(flat), self.weights(spaced, block)[: block.n_out, : block.n_in]
+            yield block.bias.view(flat), self.bias(spaced, block)[: block.n_out]

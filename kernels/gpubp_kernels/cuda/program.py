@@ -1,4 +1,4 @@
-"""A fixed list of operations, which becomes a CUDA graph once it proves to be repeated."""
+"""A fixed list of commands, which becomes a CUDA graph once it proves to be repeated."""
 
 import warnings
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gpubp_kernels.backend import FallbackWarning
-from gpubp_kernels.cuda.gpu import Gpu, Operation, Stream
+from gpubp_kernels.cuda.gpu import Command, Gpu, Stream
 
 
 class Streams:
@@ -26,18 +26,18 @@ class Streams:
     def _event(self) -> Any:
         return self._gpu.new_event()
 
-    def aside(self, operations: Iterable[Operation]) -> Operation:
-        """Run `operations` after all that came before, and beside all that follows, up to the next `join`."""
-        side, event, operations = self.named("side"), self._event, list(operations)
+    def aside(self, commands: Iterable[Command]) -> Command:
+        """Run `commands` after all that came before, and beside all that follows, up to the next `join`."""
+        side, event, commands = self.named("side"), self._event, list(commands)
 
         def fork(stream: Stream) -> None:
             side.wait_event(stream.record(event))
-            for operation in operations:
-                operation(side)
+            for command in commands:
+                command(side)
 
         return fork
 
-    def join(self) -> Operation:
+    def join(self) -> Command:
         side, event = self.named("side"), self._event
         return lambda stream: stream.wait_event(side.record(event))
 
@@ -47,13 +47,13 @@ class Streams:
 
 
 class Program:
-    """The first run launches each operation, which also lets libraries load what they need. The second captures them.
+    """The first run launches each command, which also lets libraries load what they need. The second captures them.
 
     A graph keeps no memory alive, so whoever owns the program must own every array that it touches.
     """
 
-    def __init__(self, operations: Iterable[Operation], streams: Streams, capture: bool = True) -> None:
-        self._operations, self._streams, self._capture = list(operations), streams, capture
+    def __init__(self, commands: Iterable[Command], streams: Streams, capture: bool = True) -> None:
+        self._commands, self._streams, self._capture = list(commands), streams, capture
         self._has_run = False
         self._graph: Any = None
 
@@ -72,8 +72,8 @@ class Program:
             self._graph.launch(stream)
 
     def _launch(self, stream: Stream) -> None:
-        for operation in self._operations:
-            operation(stream)
+        for command in self._commands:
+            command(stream)
 
     def _captured(self) -> Any:
         stream = self._streams.named("capture")  # the caller's may be the default stream, which cannot capture

@@ -11,7 +11,6 @@ from row to row, and a rounding that flips one moves a gradient far: it is there
 
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from gpubp_kernels.cuda.feed import feed_for
 from gpubp_kernels.cuda.state import DeviceState
 from gpubp_kernels.cuda.trainer import Trainer
 from gpubp_kernels.cuda.trial import Task
+from gpubp_kernels.lowering import DenseForward
 
 Results = dict[str, HostArray]
 
@@ -35,7 +35,7 @@ _TRIES = 4  # a layer of two or three ReLUs can hang on one rounding; a fault sh
 _DISTURBANCES, _MARGIN = 2, 3
 _TENSOR_ROUNDING = {"bf16": 2.0**-8, "tf32": 2.0**-10}  # the largest relative error of an operand
 _RATE, _PENALTY, _EARLIER_STEPS = 0.01, 0.01, 5
-_COPY = "the bf16 copy of "
+_COPY, _BY_INPUT = "the bf16 copy of ", "the gradient by the inputs"
 _WEIGHT_SIZES = (1, 1 / 4, 1 / 32)  # the smaller ones are for formulas that overflow
 _FLUSHED = 1e-30  # far above all that flushing denormals to zero can lose
 
@@ -47,7 +47,7 @@ def fault(executor: Executor, task: Task, heights: Collection[int]) -> str | Non
     """
     capacity, least = task.work.capacity, min(heights, default=1)
     tall, short = (capacity + least,) * 2 if task.stores else (capacity, least)
-    for rows, calm in dict.fromkeys([(tall, task.work.backward), (tall, False), (short, False)]):
+    for rows, calm in dict.fromkeys([(tall, task.work.goal.backward), (tall, False), (short, False)]):
         for seed in range(_TRIES):
             case = partial(_Case, executor, task, rows, calm, seed)
             if not (found := case().fault()):
@@ -56,7 +56,11 @@ def fault(executor: Executor, task: Task, heights: Collection[int]) -> str | Non
                 return "its results differ from run to run"
         else:
             return found
-    return None if _Case(executor, task, tall, task.work.backward, 0).repeats() else "a graph of it gives other results"
+    return (
+        None
+        if _Case(executor, task, tall, task.work.goal.backward, 0).repeats()
+        else "a graph of it gives other results"
+    )
 
 
 def scan_fault(state: DeviceState) -> str | None:
@@ -92,12 +96,10 @@ class _Case:
 
     def _sampled(self) -> Iterator[tuple[str, HostArray]]:
         """The places in a slot that are compared, for each array by its name."""
-        start = 0
-        for layer, (n_in, n_out) in enumerate(pairwise(self._architecture.sizes), 1):
-            for name, size in (("weights", n_in * n_out), ("biases", n_out)):
-                places = np.arange(size) if size <= _SAMPLE else self._rng.integers(size, size=_SAMPLE)
-                yield f"layer {layer}'s {name}", start + places
-                start += size
+        for parameter in self._architecture.parameters:
+            size = parameter.end - parameter.offset
+            places = np.arange(size) if size <= _SAMPLE else self._rng.integers(size, size=_SAMPLE)
+            yield parameter.name, parameter.offset + places
 
     @np.errstate(all="ignore")
     def fault(self) -> str | None:
@@ -139,8 +141,10 @@ class _Case:
 
     def _parameters(self, size: float) -> HostArray:
         flat = trial.parameters(self._architecture, self._rng, size / 4 if self._calm else size)
-        for b in self._architecture.split(flat)[1][:-1] if self._calm else ():
-            b[:] = size * self._rng.uniform(1, 1.5, len(b)) * self._rng.choice([-1, 1, 1], len(b))
+        for stage in self._executor.plan.stages if self._calm else ():
+            if isinstance(stage, DenseForward) and stage.hidden:
+                b = stage.block.bias.view(flat)
+                b[:] = size * self._rng.uniform(1, 1.5, len(b)) * self._rng.choice([-1, 1, 1], len(b))
         return flat
 
     def _load(self, flat: HostArray) -> None:
@@ -160,9 +164,12 @@ class _Case:
         """The cost with the outputs or with samples of the gradient; and, for clipping, its norm."""
         engine, data, steps = ArrayEngine(self._architecture), self._data.rows(self._live), self._steps
         engine.slots = [flat]
-        if not self._task.work.backward:
+        if not self._task.work.goal.backward:
             cost, outputs = engine.forward(data)
             return {"the cost": np.array([cost]), "the outputs": outputs}, 0.0
+        if self._task.work.goal.given:
+            g, by_input = engine.backward(data, self._task.work.goal.inputs)
+            return self._sampling(g) | ({} if by_input is None else {_BY_INPUT: by_input}), 0.0
         masks = Masks(steps.dropout, steps.key, _EARLIER_STEPS, self._positions) if steps and steps.dropout else None
         cost, g = engine.summed_gradient(data, 1.0, masks)
         cost += engine.penalise(g, self._penalty) if steps and self._penalty else 0.0
@@ -183,13 +190,16 @@ class _Case:
     def _by_plan(self, steps: Steps | None, flat: HostArray) -> Iterator[tuple[str, HostArray]]:
         state, executor, feed = self._state, self._executor, feed_for(self._state, self._data)
         self._load(flat)
-        if not self._task.work.backward:
-            outputs = state.gpu.xp.empty((self._data.x.shape[0], self._architecture.sizes[-1]), flat.dtype)
-            yield "the cost", np.array([sweeps.sweep(executor, feed, 1.0, outputs)])
-            yield "the outputs", outputs.get()[self._live]
-        elif steps is None:
-            yield "the cost", np.array([sweeps.sweep(executor, feed, 1.0, None)])
-            yield from self._sampling(state.layout.unpad(state.gradient.get())).items()
+        if steps is None:
+            swept, goal = sweeps.sweep(executor, feed, 1.0), self._task.work.goal
+            if not goal.given:
+                yield "the cost", np.array([swept.cost])
+            if goal.backward:
+                yield from self._sampling(state.layout.unpad(state.gradient.get())).items()
+            else:
+                yield "the outputs", swept.outputs.get()[self._live]
+            if goal.inputs:
+                yield _BY_INPUT, swept.by_input.get()[self._live]
         else:
             yield "the cost", Trainer(executor, feed, steps).start(steps)() / steps.batch
             if self._calm and len(self._moments):  # from moments of 0, Adam's step is the gradient's sign

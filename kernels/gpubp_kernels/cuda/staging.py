@@ -7,7 +7,7 @@ import numpy as np
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cuda import translate
 from gpubp_kernels.cuda.feed import Brought, Feed
-from gpubp_kernels.cuda.gpu import Operation, Stream, clear
+from gpubp_kernels.cuda.gpu import Command, Stream, clear
 from gpubp_kernels.cuda.layout import ALIGNMENT, ceil_div, power_of_two, round_up
 from gpubp_kernels.cuda.records import address
 from gpubp_kernels.cuda.source import Kernel
@@ -57,12 +57,13 @@ class Stager:
         self._reads_inputs = not staging or staging.inputs is not None
         self._route = state.records.make("Route")
         self._brought: Brought | None = None
-        self._launches: dict[tuple[int, int], Operation] = {}
+        self._launches: dict[tuple[int, int], Command] = {}
 
-    def fill(
-        self, stream: Stream, table: StepTable, steps: slice, first: int, rows: int, outputs: Array = None
-    ) -> None:
-        """For some of the table's `steps`, stage `rows` rows of each batch, from the `first` on."""
+    def fill(self, stream: Stream, table: StepTable, steps: slice, first: int, rows: int, **results: Array) -> None:
+        """For some of the table's `steps`, stage `rows` rows of each batch, from the `first` on.
+
+        `results` are fields of the Route: where those rows' own results go.
+        """
         brought, route, count = (
             self._feed.bring(table.records[steps], first, rows),
             self._route,
@@ -70,15 +71,18 @@ class Stager:
         )
         if brought is not self._brought:
             self._brought, route["x"], route["y"] = brought, address(brought.x), address(brought.dense_y)
+            route["factors"] = address(brought.factors)
             self._launches.clear()
         if (count, rows) not in self._launches:
             self._launches[count, rows] = self._bind(brought.source, count, rows)
         if self._feed.sparse and self._inputs is not None:
             clear(self._inputs[:count])(stream)
-        route["table"], route["first"], route["outputs"] = table.address(steps.start), first, address(outputs)
+        route["table"], route["first"] = table.address(steps.start), first
+        for name, array in results.items():
+            route[name] = address(array)
         self._launches[count, rows](stream)
 
-    def _bind(self, source: HostArray, steps: int, rows: int) -> Operation:
+    def _bind(self, source: HostArray, steps: int, rows: int) -> Command:
         """Each launch copies the route as it is then."""
         state, real = self._state, self._state.architecture.dtype
         packs = state.layout.widths[0] // 4 if self._reads_inputs else 1

@@ -1,6 +1,6 @@
 """One pass over all rows of a feed, in their own order: to check them, or for their outputs or their gradient."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,26 +23,35 @@ def is_finite(state: DeviceState, feed: Feed, rows: range) -> bool:
     return not state.catch_up()
 
 
-def sweep(executor: Executor, feed: Feed, scale: float, outputs: Array | None, **step: Any) -> float:
-    """Fill `outputs`, or else `DeviceState.gradient`, in chunks of the plan's capacity. Return sum(weight * C_x).
+class Swept(NamedTuple):
+    cost: float  # sum(weight * C_x)
+    outputs: Array = None  # on the device, unless the goal goes backward
+    by_input: Array = None  # on the device, if the goal has it
+
+
+def sweep(executor: Executor, feed: Feed, scale: float, **step: Any) -> Swept:
+    """Reach the plan's goal in chunks of its capacity. A gradient by the parameters is left in `DeviceState.gradient`.
 
     `step` has further fields of the Step record, which stays staged.
     """
     plan, n_rows = executor.plan, feed.data.x.shape[0]
-    state, capacity, stream = plan.state, plan.work.capacity, plan.state.gpu.stream
+    state, capacity, goal, stream = plan.state, plan.work.capacity, plan.work.goal, plan.state.gpu.stream
+    sizes = state.architecture.sizes
+    widths = {"by_input": sizes[0]} if goal.inputs else {} if goal.backward else {"outputs": sizes[-1]}
+    results = {name: state.gpu.xp.empty((n_rows, width), plan.real) for name, width in widths.items()}
     stager, table = Stager(state, feed, plan.staging), _one_batch(state, feed, scale=scale, **step)
     plan.prepare()
     for first in range(0, n_rows, capacity):
         rows = min(capacity, n_rows - first)
-        program = executor.program(ProgramSpec((rows,), accumulate=plan.work.backward and first > 0))
-        stager.fill(stream, table, _ONLY_STEP, first, rows, None if outputs is None else outputs[first])
+        program = executor.program(ProgramSpec((rows,), accumulate=goal.backward and first > 0))
+        stager.fill(stream, table, _ONLY_STEP, first, rows, **{name: array[first] for name, array in results.items()})
         program.run(stream)
     table.fetch(stream)
     (total,) = table.totals()
     if total["bad_input"]:
         state.catch_up()
         raise NonFiniteInputError
-    return float(total["cost"])
+    return Swept(float(total["cost"]), **results)
 
 
 def _one_batch(state: DeviceState, feed: Feed, **step: Any) -> StepTable:

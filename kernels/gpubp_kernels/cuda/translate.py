@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import compress
 from textwrap import indent
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from gpubp_kernels import counters
 from gpubp_kernels.contract import CLIP_EPSILON
-from gpubp_kernels.formulas import DROPOUT_SCALE, A, G, Head, Unit, UpdateRule, W, Y, Z
-from gpubp_kernels.symbolic.expr import Expr, passes, varies_along_row, walk
+from gpubp_kernels.formulas import DELTA, DROPOUT_SCALE, A, G, Head, RowFormula, Unit, UpdateRule, W, Y, Z
+from gpubp_kernels.symbolic.expr import Expr, passes, substitute, varies_along_row, walk
 
 _TYPES = {"real": "real", "truth": "bool", "word": "unsigned"}
 _OPERATORS = {
@@ -26,6 +27,7 @@ _SPELLINGS = {"negative": "-{}", "abs": "fabs({})", "where": "{} ? {} : {}"} | {
 # The derivative of a row's maximum looks for the value that equals it, so each sweep must compute the same bits.
 _UNFUSED = _SPELLINGS | {"multiply": "rounded_product({}, {})"}
 _REDUCTIONS = {"sum": ("0", "{0} += {1};"), "max": ("-infinity()", "{0} = maximum({0}, {1});")}
+_OF_A_ROW = "template <class Swept, class Emit>\nDEVICE {}(const Swept& row, Emit emit)"
 
 
 class _Scope:
@@ -117,38 +119,68 @@ def unit(formulas: Unit, real: np.dtype[Any], name: str = "Unit") -> str:
     return _block(f"struct {name}", members, ";")
 
 
+class _Sweeps:
+    """The body of a function of a `row`: a sweep along it for each level of reductions in some formulas.
+
+    `row.each` calls a lambda for each of this lane's values. That has the `declared` parameters, in terms of which
+    `variables` spells the formulas' variables.
+    """
+
+    def __init__(self, scope: _Scope, formulas: Sequence[Expr], variables: Mapping[Expr, str], declared: str) -> None:
+        self.scope, self._variables, self._declared = scope, variables, declared
+        for group in passes(formulas):
+            terms = [reduction.args[0] for reduction in group]
+            self._hoist(terms)
+            scope.lines += [f"real {scope.declare(node)} = {_REDUCTIONS[node.op][0]};" for node in group]
+            totals = {scope.names[node]: node.op for node in group}
+            self.sweep(terms, [_REDUCTIONS[op][1].format(total, "{}") for total, op in totals.items()])
+            scope.lines += [f"{total} = lane_{op}({total}, row.lanes);" for total, op in totals.items()]
+
+    def sweep(self, terms: Sequence[Expr], uses: Sequence[str], call: str = "each", closing: str = ");") -> None:
+        """For each value, compute `terms`, and put them in turn into the braces of the statements `uses`."""
+        self._hoist(terms)
+        inner = self.scope.inner(self._variables)
+        used = "\n".join(uses).format(*inner.compute(terms))
+        self.scope.lines.append(_block(f"row.{call}([&]({self._declared})", [*inner.lines, used], closing))
+
+    def _hoist(self, terms: Sequence[Expr]) -> None:
+        self.scope.compute([node for node in walk(terms, self.scope.names) if not varies_along_row(node)])
+
+
 @lru_cache(maxsize=256)
 def head(formulas: Head, real: np.dtype[Any]) -> str:
-    """`run_head(row, emit)`, which calls `emit(j, output, delta)` for each of this lane's outputs and returns C_x.
-
-    It sweeps the row once for each level of reductions, and once more to emit.
-    """
-    scope = _Scope({}, real, _UNFUSED)
-
-    def begin_sweep(terms: Sequence[Expr]) -> _Scope:
-        scope.compute([node for node in walk(terms, scope.names) if not varies_along_row(node)])
-        return scope.inner({Z: "z", Y: "y"})
-
-    def end_sweep(lines: list[str]) -> None:
-        scope.lines.append(_block("row.each([&](real z, real y, int j)", lines, ");"))
-
-    for group in passes([formulas.output, formulas.cost, formulas.delta]):
-        terms = [reduction.args[0] for reduction in group]
-        begin_sweep(terms)
-        scope.lines += [f"real {scope.declare(node)} = {_REDUCTIONS[node.op][0]};" for node in group]
-        sweep, totals = begin_sweep(terms), [scope.names[node] for node in group]
-        for node, total, term in zip(group, totals, sweep.compute(terms), strict=True):
-            sweep.lines.append(_REDUCTIONS[node.op][1].format(total, term))
-        end_sweep(sweep.lines)
-        scope.lines += [
-            f"{total} = lane_{node.op}({total}, row.lanes);" for node, total in zip(group, totals, strict=True)
-        ]
+    """`run_head(row, emit)`, which calls `emit(j, output, delta)` for each of this lane's outputs and returns C_x."""
+    scope, wanted = _Scope({}, real, _UNFUSED), [formulas.output, formulas.cost, formulas.delta]
+    sweeps = _Sweeps(scope, wanted, {Z: "z", Y: "y"}, "real z, real y, int j")
     (cost,) = scope.compute([formulas.cost])
-    sweep = begin_sweep([formulas.output, formulas.delta])
-    output, delta = sweep.compute([formulas.output, formulas.delta])
-    end_sweep([*sweep.lines, f"emit(j, {output}, {delta});"])
-    opening = "template <class Values, class Emit>\nDEVICE real run_head(const Values& row, Emit emit)"
-    return _block(opening, [*scope.lines, f"return {cost};"])
+    sweeps.sweep([formulas.output, formulas.delta], ["emit(j, {}, {});"])
+    return _block(_OF_A_ROW.format("real run_head"), [*scope.lines, f"return {cost};"])
+
+
+def row_forward(formula: RowFormula, width: int, real: np.dtype[Any]) -> str:
+    return _row((Z,), formula.parameters, (formula.value,), width, real)
+
+
+def row_backward(formula: RowFormula, stored: Sequence[bool], width: int, real: np.dtype[Any]) -> str:
+    """Its results are the gradient by the input, and then the terms of each parameter for which they are `stored`."""
+    results = formula.by_input, *compress(formula.by_parameters, stored)
+    return _row((Z, DELTA), formula.parameters, results, width, real)
+
+
+@lru_cache(maxsize=256)
+def _row(
+    inputs: tuple[Expr, ...], parameters: tuple[Expr, ...], formulas: tuple[Expr, ...], width: int, real: np.dtype[Any]
+) -> str:
+    """`run_row(row, emit)`, for rowwise.cuh."""
+    nodes = walk(formulas)
+    counts = {node: node.args[0] * width for node in nodes if node.op == "sum" and node.args[0].op == "constant"}
+    results = [substitute(formula, counts) for formula in formulas]  # so a mean costs one reduction, not two
+    scope = _Scope({}, real, _UNFUSED if any(node.op == "max" for node in nodes) else _SPELLINGS)
+    variables = {symbol: f"variables[{k}]" for k, symbol in enumerate((*inputs, *parameters))}
+    sweeps = _Sweeps(scope, results, variables, "const real* variables, real* results")
+    sweeps.sweep(results, [f"results[{k}] = {{}};" for k in range(len(results))], "map", ", emit);")
+    sizes = constants(PARAMETERS=len(parameters), RESULTS=len(results))
+    return f"{sizes}\n{_block(_OF_A_ROW.format('void run_row'), scope.lines)}"
 
 
 @lru_cache(maxsize=256)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpubp_kernels.architecture import Architecture
+from gpubp_kernels.architecture import Architecture, Rowwise
 from gpubp_kernels.backend import HostArray, is_sparse
 from gpubp_kernels.contract import Data, Steps
 from gpubp_kernels.cuda.choice import Work
@@ -47,7 +47,8 @@ class Task(NamedTuple):
 
     def without_rates(self) -> "Task":
         """Kernels are compiled for which layers drop units, and take the rates as data."""
-        return self._replace(work=self.work._replace(dropout=tuple(float(rate > 0) for rate in self.work.dropout)))
+        goal = self.work.goal._replace(dropout=tuple(float(rate > 0) for rate in self.work.goal.dropout))
+        return self._replace(work=self.work._replace(goal=goal))
 
 
 @contextmanager
@@ -79,6 +80,9 @@ def parameters(architecture: Architecture, rng: np.random.Generator, size: float
     flat = uniform(rng, -0.1 * size, 0.1 * size, (architecture.n_parameters,), architecture.dtype)
     for w in architecture.split(flat)[0]:
         w *= 20 / np.sqrt(w.shape[1])
+    for operation, blocks in zip(architecture.operations, architecture.operation_blocks, strict=True):
+        for block, initial in zip(blocks, operation.initial if isinstance(operation, Rowwise) else (), strict=False):
+            block.bias.view(flat)[:] += initial
     return flat
 
 
@@ -101,4 +105,4 @@ def rows(architecture: Architecture, form: Form, count: int, rng: np.random.Gene
 def steps(rule: UpdateRule, work: Work, count: int, batch: int, rate: float, penalty: float, clip: float) -> Steps:
     """Shuffled steps down the sum of their rows' costs."""
     coefficients = rule.table(np.full(count, _OPTIMIZER_STEP), np.array(rate))
-    return Steps(rule, coefficients, np.tile([1.0, penalty], (count, 1)), 0, batch, 1, 1, work.dropout, clip)
+    return Steps(rule, coefficients, np.tile([1.0, penalty], (count, 1)), 0, batch, 1, 1, work.goal.dropout, clip)

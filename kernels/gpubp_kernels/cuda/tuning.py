@@ -24,7 +24,7 @@ _PATIENCE = 60  # seconds, most of them for compiling, after which no further se
 
 
 def is_worthwhile(task: Task) -> bool:
-    return task.work.backward or task.work.capacity >= _FEWEST_ROWS
+    return task.work.goal.backward or task.work.capacity >= _FEWEST_ROWS
 
 
 def fastest(state: DeviceState, task: Task, plans: Iterable[str]) -> PlanChoice:
@@ -71,15 +71,13 @@ class _Stopwatch:
 
     def _run(self, executor: Executor, count: int) -> None:
         """The learning rate is 0, so that every choice meets the same weights."""
-        state, task = self._state, self._task
+        task = self._task
         if task.rule:
             steps = trial.steps(task.rule, task.work, count, self._rows, rate=0.0, penalty=0.0, clip=float(task.clip))
             Trainer(executor, self._feed, steps).start(steps)()
             return
-        shape = self._rows, state.architecture.sizes[-1]
-        outputs = None if task.work.backward else state.gpu.xp.empty(shape, state.architecture.dtype)
         for _ in range(count):
-            sweeps.sweep(executor, self._feed, 1.0, outputs)
+            sweeps.sweep(executor, self._feed, 1.0)
 
 
 def seconds_each(run: Callable[[int], object]) -> float:

@@ -1,6 +1,6 @@
 // Types and helpers for every kernel. The host writes two of the includes. "types" has `real`, the type of parameters
 // and sums, and `operand`, in which activations and deltas are stored. "formulas" has the kernel's constants, and the
-// activations, head and update rule that it is compiled for.
+// activations, row operation, head and update rule that it is compiled for.
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -22,6 +22,9 @@ enum Mode { STORE, MEASURE, UPDATE };  // of a gradient: see epilogue.cuh
 #include "types"
 #include "intrinsics.cuh"
 #include "records.cuh"
+
+constexpr int WIDE = sizeof(operand) == 2 ? 8 : 4;  // operands that fill an access of 16 bytes, or two in float64
+using Values = Pack<real, WIDE>;
 
 DEVICE real infinity() { return __uint_as_float(0x7f800000u); }
 DEVICE real not_a_number() { return __uint_as_float(0x7fc00000u); }

@@ -1,6 +1,6 @@
 // forward: a dense layer with its bias and activation.
 //
-// Equation  a = f(a_in W^T + b). z stays on chip.
+// Equation  a = f(a_in W^T + b), or with SKIP a_in W^T + b + skip. z stays on chip.
 // Shapes    a_in (rows, ld_in), W (ld, ld_in), a (rows, ld).
 // Tile      TILE x TILE outputs per block; see tile.cuh.
 #include "common.cuh"
@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) forward(Bat
         if (!piece.within(batch.rows - corner.row, layer.ld - corner.column)) continue;
         Pack<real> z = piece.sum(products), kept;
         z += bias;
+        if constexpr (SKIP) z += load(layer.skip + Index(corner.row + piece.row) * layer.ld + column);
         activate_pack<Unit>(batch, layer, corner.row + piece.row, column, z, kept);
     }
 }

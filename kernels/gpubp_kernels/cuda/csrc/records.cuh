@@ -48,11 +48,13 @@ struct Rows {
 };
 
 struct Route {
-    const void* x;  // the data set's inputs
-    const real* y;  // its targets, unless they are class indices
-    real* outputs;  // null unless they are wanted
-    Step* table;    // the staged steps' own records, where their totals go
-    int first;      // the first row's position in its batch, when that is taken in chunks or shared among ranks
+    const void* x;          // the data set's inputs
+    const real* y;          // its targets, unless they are class indices
+    const double* factors;  // of its scaling, if it has one, padded like a row
+    real* outputs;          // null unless they are wanted
+    real* by_input;         // dC/dx, likewise
+    Step* table;            // the staged steps' own records, where their totals go
+    int first;              // the first row's position in its batch, when that goes in chunks or is shared among ranks
 };
 
 // A data set on the device.
@@ -98,10 +100,11 @@ struct Layer {
     operand* a;           // (rows, ld)
     operand* kept;        // what the slope comes from: `a` itself, or f'(z)
     operand* delta;
+    const operand* skip;  // what is added to z on the way forward, or to the carried delta on the way back
     int n;
     int ld;
     int ld_in;
-    int index;  // from 0
+    int index;  // among the activations, from 0
     unsigned threshold;
     real dropout_scale;
 };
@@ -110,7 +113,16 @@ struct Layers {
     Layer at[8];
 };
 
-// A weight matrix, or a bias as a matrix of one row, with where its gradient comes from:
+// What a row operation reads and writes, besides its Layer's arrays.
+struct RowOperation {
+    const operand* a_in;     // (rows, ld)
+    const operand* above;    // the gradient by its value
+    const real* parameters;  // vectors that lie `stride` apart
+    operand* terms[8];       // each (rows, ld)
+    Index stride;
+};
+
+// A weight matrix, or a vector as a matrix of one row, with where its gradient comes from:
 // the matmul left^T right, or the sum of `parts` arrays that lie `stride` apart at `right`.
 struct ParameterArray {
     const real* left;

@@ -1,9 +1,7 @@
 // Element-wise work on a (rows, ld) array, 16 bytes per access. A block of 256 threads is `across` threads wide;
 // blockIdx.x picks its columns, and the blocks along y share out the rows.
 
-constexpr int WIDE = sizeof(operand) == 2 ? 8 : 4;
 constexpr int AHEAD = 4;  // rows that a thread loads before it uses the first
-using Values = Pack<real, WIDE>;
 
 struct Strip {
     int column, row, down;

@@ -1,4 +1,4 @@
-"""What all plans share: the staged batches, the records of layers and matrices, the head, and the update."""
+"""What all plans share: the lowered stages, the staged batches, the records of layers and matrices, and the update."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpubp_kernels import counters
+from gpubp_kernels.architecture import Block
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cuda import translate
 from gpubp_kernels.cuda.choice import Work
-from gpubp_kernels.cuda.gpu import Operation
-from gpubp_kernels.cuda.layout import ceil_div, power_of_two
+from gpubp_kernels.cuda.gpu import Command
+from gpubp_kernels.cuda.layout import ceil_div, padded
 from gpubp_kernels.cuda.source import Kernel
 from gpubp_kernels.cuda.staging import Staging
 from gpubp_kernels.cuda.state import DeviceState
 from gpubp_kernels.formulas import UpdateRule
+from gpubp_kernels.lowering import DenseForward, Hidden, OutputAndCost, Stage, Tensor, lower
 
 BLOCKS_PER_MULTIPROCESSOR = 8  # of 256 threads, in kernels that loop over their share
 
@@ -31,12 +33,12 @@ class Epilogue(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """Among a plan's operations: from here on, this layer's part of `DeviceState.gradient` is whole."""
+    """Among a plan's commands: from here on, this block's part of `DeviceState.gradient` is whole."""
 
-    layer: int
+    block: Block
 
 
-def unmarked(items: Iterator[Operation | Stored]) -> Iterator[Operation]:
+def unmarked(items: Iterator[Command | Stored]) -> Iterator[Command]:
     return (item for item in items if not isinstance(item, Stored))
 
 
@@ -47,7 +49,7 @@ class Batch(NamedTuple):
 
 
 class ParameterArray(NamedTuple):
-    """A layer's weights or its bias. The fields are those of the record."""
+    """A weight matrix, or a vector as a matrix of one row. The fields are those of the record."""
 
     offset: int
     rows: int
@@ -66,14 +68,6 @@ def _measuring_blocks(matrix: ParameterArray) -> int:
     return min(ceil_div(matrix.rows * matrix.ld, 4 * 256), 1024)
 
 
-class Buffers(NamedTuple):
-    """One layer's arrays, each (capacity, ld) or None."""
-
-    a: Array = None
-    kept: Array = None
-    delta: Array = None
-
-
 class Settings:
     """A plan's tiles and algorithms. It picks each by name as it needs it, and so shows what else could be tried."""
 
@@ -88,7 +82,7 @@ class Settings:
 
 
 class Plan(ABC):
-    """Layers count from 0. `operand` is the type of activations and deltas."""
+    """`operand` is the type of activations and deltas."""
 
     keeps_rounded = False  # whether it reads `DeviceState.rounded`, and its updates write that
 
@@ -100,32 +94,43 @@ class Plan(ABC):
         operand: np.dtype[Any],
         n_costs: int,
         staged: bool = True,
+        interleaved: bool = False,
     ) -> None:
         architecture, xp = state.architecture, state.gpu.xp
         self.state, self.work, self.settings, self.limits = state, work, settings, state.gpu.limits
-        self.real, self.operand, self.widths = architecture.dtype, operand, state.layout.widths
-        self.units, self.layers = work.units(architecture), range(len(self.widths) - 1)
-        self.make, self.launch = state.records.make, state.gpu.launch
-        self.staging = Staging(state, work.capacity, operand if staged else None, many=work.backward)
-        self.buffers = [Buffers() for _ in self.layers]
-        matrices = [matrix for layer in self.layers for matrix in self._describe(layer)]
-        *slots, self._n_slots = accumulate(map(self._most_blocks, matrices), initial=0)
-        self._matrices = [matrix._replace(slot=slot) for matrix, slot in zip(matrices, slots, strict=True)]
+        self.real, self.operand, self.make, self.launch = (
+            architecture.dtype,
+            operand,
+            state.records.make,
+            state.gpu.launch,
+        )
+        self.stages = lower(architecture, work.goal, interleaved)
+        (self.output,) = (stage for stage in self.stages if isinstance(stage, OutputAndCost))
+        self.staging = Staging(state, work.capacity, operand if staged else None, many=work.goal.backward)
+        self._x = Tensor("a", 0, architecture.n_in)
+        self._buffers: dict[Tensor, Array] = {}  # each (capacity, ld)
+        self._block_matrices: dict[Block, list[ParameterArray]] = {block: [] for block in architecture.blocks}
+        self._n_slots = 0
+        for block, own in self._block_matrices.items():
+            for matrix in self._describe(block):
+                own.append(matrix._replace(slot=self._n_slots))
+                self._n_slots += self._most_blocks(matrix)
+        self._matrices = [matrix for own in self._block_matrices.values() for matrix in own]
         self._n_costs = n_costs
         self._costs = xp.zeros((self.staging.steps, n_costs), np.float64)
         self._squares = xp.zeros((self.staging.steps, self._n_slots, 2), self.real)
-        self._norms = xp.zeros((sum(map(_measuring_blocks, matrices)), 2), self.real)
+        self._norms = xp.zeros((sum(map(_measuring_blocks, self._matrices)), 2), self.real)
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Iterator[Operation]:
+    def forward(self, batch: Batch) -> Iterator[Command]:
         """The outputs and the cost."""
 
     @abstractmethod
-    def backward(self, batch: Batch, epilogue: Epilogue) -> Iterator[Operation | Stored]:
-        """The cost, and every gradient with its epilogue. `Stored` goes from the last layer down."""
+    def backward(self, batch: Batch, epilogue: Epilogue) -> Iterator[Command | Stored]:
+        """The cost, and every gradient with its epilogue. `Stored` goes from the last block down."""
 
-    def isolated(self, batch: Batch, layer: int, epilogue: Epilogue | None) -> Iterator[Operation]:
-        """A layer's gradient with its epilogue, or else its delta, on the buffers that `backward` has filled."""
+    def isolated(self, batch: Batch, stage: Stage, epilogue: Epilogue) -> Iterator[Command]:
+        """One stage, on the buffers that `backward` has filled. The epilogue is for an outer product."""
         raise NotImplementedError("this plan fuses all layers")
 
     def prepare(self) -> None:  # noqa: B027
@@ -136,11 +141,11 @@ class Plan(ABC):
         record = self.make("Batch", **self.staging.batch_fields(step), **sums, status=self.state.status, rows=rows)
         return Batch(record, rows, self.staging.x(step, rows))
 
-    def reduce_costs(self, count: int) -> Operation:
+    def reduce_costs(self, count: int) -> Command:
         kernel = Kernel("reduce_costs", self.real, self.real)
         return self.launch(kernel, count, self.batch(0, 0).record, self._n_costs, self._n_slots)
 
-    def update(self, batch: Batch, rule: UpdateRule, clip: bool) -> Iterator[Operation]:
+    def update(self, batch: Batch, rule: UpdateRule, clip: bool) -> Iterator[Command]:
         """Take a step along `DeviceState.gradient`."""
         matrices = [matrix._replace(right=self.state.gradient[matrix.offset :]) for matrix in self._matrices]
         if clip:
@@ -151,68 +156,52 @@ class Plan(ABC):
 
     # Layers
 
-    def _allocate(self, recycle: bool) -> None:
-        """Fill `buffers`. With `recycle`, an array takes the memory of one that is dead, if layers go one at a time.
+    def _array(self, batch: Batch, tensor: Tensor | None) -> Array:
+        """The batch's rows of a tensor, or None if the plan does not store it."""
+        if tensor == self._x:
+            return batch.x
+        return self._buffers[tensor][: batch.rows] if tensor in self._buffers else None
 
-        Without a way back, a[l] replaces a[l-2]. With one, delta[l] replaces a[l+1].
-        """
-        xp, capacity, hidden = self.state.gpu.xp, self.work.capacity, self.widths[1:-1]
+    def _layer(
+        self,
+        batch: Batch,
+        like: Tensor,
+        hidden: Hidden | None = None,
+        block: Block | None = None,
+        **tensors: Tensor | None,
+    ) -> HostArray:
+        """A Layer record that is as wide as `like`. What is not given is null."""
+        fields = {name: self._array(batch, tensor) for name, tensor in tensors.items()}
+        if block:
+            layout, parameters = self.state.layout, self.state.slots[0]
+            fields |= {"w": layout.weights(parameters, block), "b": layout.bias(parameters, block)}
+            fields["ld_in"] = padded(block.n_in)
+        if hidden:
+            fields |= {"threshold": counters.dropout_threshold(hidden.rate), "dropout_scale": 1 / (1 - hidden.rate)}
+            fields["index"] = hidden.number
+        return self.make("Layer", n=like.width, ld=padded(like.width), **fields)
 
-        def sharing(*widths: int) -> list[Array]:
-            memory = xp.empty(capacity * max(widths, default=0), self.operand)
-            return [memory[: capacity * ld].reshape(capacity, ld) for ld in widths]
-
-        a: list[Array] = [None] * len(hidden)
-        kept, delta = a.copy(), a.copy()
-        if recycle and not self.work.backward:
-            a[0::2], a[1::2] = sharing(*hidden[0::2]), sharing(*hidden[1::2])
-        for layer, (unit, ld) in enumerate(zip(self.units, hidden, strict=True)):
-            if recycle and self.work.backward and layer:
-                a[layer], delta[layer - 1] = sharing(ld, hidden[layer - 1])
-            elif a[layer] is None:
-                (a[layer],) = sharing(ld)
-            if self.work.backward:
-                (kept[layer],) = sharing(ld) if unit.slope_from_value is None else [a[layer]]
-                if not recycle or layer == len(hidden) - 1:
-                    (delta[layer],) = sharing(ld)
-        last = capacity, self.widths[-1]
-        last_delta = xp.zeros(last, self.operand) if self.work.backward else None  # its padding is never written
-        self.buffers = [*map(Buffers, a, kept, delta), Buffers(xp.empty(last, self.real), None, last_delta)]
-
-    def _input(self, batch: Batch, layer: int) -> Array:
-        return self.buffers[layer - 1].a if layer else batch.x
-
-    def _layer(self, batch: Batch, layer: int) -> HostArray:
-        layout, parameters = self.state.layout, self.state.slots[0]
-        rate = self.work.dropout[layer] if layer < len(self.work.dropout) else 0.0
-        return self.make(
-            "Layer", w=layout.weights(parameters, layer), b=layout.bias(parameters, layer),
-            a_in=self._input(batch, layer), **self.buffers[layer]._asdict(),
-            n=self.state.architecture.sizes[layer + 1], ld=self.widths[layer + 1], ld_in=self.widths[layer],
-            index=layer, threshold=counters.dropout_threshold(rate), dropout_scale=1 / (1 - rate),
-        )  # fmt: skip
+    def _dense_layer(self, batch: Batch, stage: DenseForward) -> HostArray:
+        """With what a fused kernel needs for the way back too."""
+        block, a_in, a, hidden, slope, skip = stage
+        kept, delta = (slope or a, a._replace(role="delta")) if self.work.goal.backward else (None, None)
+        return self._layer(batch, a, hidden, block, a_in=a_in, a=a, skip=skip, kept=kept, delta=delta)
 
     def _all_layers(self, batch: Batch) -> HostArray:
-        return self.make("Layers", at=[self._layer(batch, layer) for layer in self.layers])
+        dense = [stage for stage in self.stages if isinstance(stage, DenseForward)]
+        return self.make("Layers", at=[self._dense_layer(batch, stage) for stage in dense])
 
     def _kernel(self, name: str, *formulas: str, **settings: Any) -> Kernel:
         return Kernel(name, self.real, self.operand, formulas, **settings)
 
-    def _head(self, batch: Batch, bias: Array = None) -> Operation:
-        kernel = self._kernel("head", translate.head(self.state.architecture.head, self.real))
-        lanes = min(power_of_two(self.state.architecture.sizes[-1]), 32)
-        blocks = min(ceil_div(batch.rows * lanes, 256), self._n_costs)
-        return self.launch(kernel, blocks, batch.record, self._layer(batch, self.layers[-1]), bias, lanes)
-
     # Gradients
 
-    def _describe(self, layer: int) -> tuple[ParameterArray, ParameterArray]:
-        layout, (n_in, n) = self.state.layout, self.state.architecture.sizes[layer : layer + 2]
-        weights = ParameterArray(layout.offsets[layer], n, n_in, self.widths[layer], penalised=True)
-        return weights, ParameterArray(layout.bias_offset(layer), 1, n, self.widths[layer + 1], penalised=False)
-
-    def _weights_and_bias(self, layer: int) -> list[ParameterArray]:
-        return self._matrices[2 * layer : 2 * layer + 2]
+    def _describe(self, block: Block) -> Iterator[ParameterArray]:
+        """Its weights, if it has any, and then its biases."""
+        layout, (number, weight, bias), n_in, n = self.state.layout, block, block.n_in, block.n_out
+        if weight:
+            yield ParameterArray(layout.offsets[number], n, n_in, padded(n_in), weight.penalised)
+        yield ParameterArray(layout.bias_offset(block), 1, n, padded(n), bias.penalised)
 
     def _most_blocks(self, matrix: ParameterArray) -> int:
         """In any launch that ends this matrix's gradient. Each block has a slot among the partial sums."""
@@ -224,7 +213,7 @@ class Plan(ABC):
             ceil_div(matrix.rows * matrix.ld, per_block), BLOCKS_PER_MULTIPROCESSOR * self.limits.multiprocessors
         )
 
-    def _finish(self, batch: Batch, matrices: Sequence[ParameterArray], epilogue: Epilogue) -> Iterator[Operation]:
+    def _finish(self, batch: Batch, matrices: Sequence[ParameterArray], epilogue: Epilogue) -> Iterator[Command]:
         """End gradients that are in memory."""
         return self._end("finish", (), self._finish_blocks, batch, matrices, epilogue)
 
@@ -236,7 +225,7 @@ class Plan(ABC):
         batch: Batch,
         matrices: Sequence[ParameterArray],
         epilogue: Epilogue,
-    ) -> Iterator[Operation]:
+    ) -> Iterator[Command]:
         """Launch `gradient` or `finish`, on as many matrices at a time as it takes."""
         state, at_once = self.state, self.state.records.length("Matrices", "at")
         formulas = (*constants, translate.epilogue(epilogue.mode), translate.rule(epilogue.rule, self.real))

@@ -1,162 +1,156 @@
 """The library plan: cuBLASLt for large matmuls, and fused kernels for all that lies between them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 from gpubp_kernels import formulas
+from gpubp_kernels.architecture import Block
 from gpubp_kernels.backend import Array
-from gpubp_kernels.cuda import cublaslt, translate
+from gpubp_kernels.cuda import cublaslt
 from gpubp_kernels.cuda.choice import Work
-from gpubp_kernels.cuda.gpu import Operation
-from gpubp_kernels.cuda.layout import ceil_div, power_of_two
-from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Epilogue, Plan, Settings, Stored
+from gpubp_kernels.cuda.gpu import Command
+from gpubp_kernels.cuda.layout import ceil_div, padded
+from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Epilogue, Settings, Stored
+from gpubp_kernels.cuda.plans.walker import Walker, outer_products
 from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.lowering import DenseBackward, DenseForward, Hadamard, OuterProduct, Stage
 from gpubp_kernels.symbolic import ops
 
-_IDENTITY = formulas.unit(formulas.Z)
 _RELU = ops.maximum(formulas.Z, 0)
 _ALGORITHMS = range(6)  # cuBLASLt's suggestions that are worth timing
-_STRIP_BLOCKS, _STRIP_ROWS = 4, 4  # blocks per multiprocessor, and rows that a thread loads at once
 
 
-class LibraryPlan(Plan):
+class LibraryPlan(Walker):
+    """Gradients are made in turns, from the top down. A turn has at most one matrix, and the vectors just above it."""
+
     def __init__(self, state: DeviceState, work: Work, settings: Settings) -> None:
         self.keeps_rounded = state.architecture.precision == "bf16"
-        self._most = BLOCKS_PER_MULTIPROCESSOR * state.gpu.limits.multiprocessors
-        super().__init__(state, work, settings, BF16 if self.keeps_rounded else state.architecture.dtype, self._most)
-        self._allocate(recycle=True)
-        self._bias_parts = [
-            state.gpu.xp.empty((self._strips(work.capacity, layer)[0][1] * work.backward, ld), self.real)
-            for layer, ld in enumerate(self.widths[1:])
-        ]
+        super().__init__(state, work, settings, BF16 if self.keeps_rounded else state.architecture.dtype, True)
+        self._turns = [products for run in self._runs if (products := outer_products(run))]
+        self._turn_of = {product.block: turn for turn, products in enumerate(self._turns) for product in products}
+        carried = [stage.then for stage in self.stages if isinstance(stage, DenseBackward)]
+        self._finished = {
+            then.delta for then in carried if then.skip or then.kept
+        }  # by `hadamard`, which sums them too
+        self._column_parts = {
+            tensor: state.gpu.xp.empty((self._strips(work.capacity, tensor)[0][1], padded(tensor.width)), self.real)
+            for tensor in sorted(self._finished | {product.delta for product in outer_products(self.stages)})
+        }
 
     def prepare(self) -> None:
         state = self.state
         if self.keeps_rounded and not state.rounded_is_current:
             record = self.make("DeviceState", slots=state.slots, rounded=state.rounded, size=state.layout.size)
-            blocks = min(ceil_div(state.layout.size, 4 * 256), self._most)
+            blocks = min(ceil_div(state.layout.size, 4 * 256), BLOCKS_PER_MULTIPROCESSOR * self.limits.multiprocessors)
             self.launch(self._kernel("round_parameters"), blocks, record)(state.gpu.stream)
             state.rounded_is_current = True
 
-    def forward(self, batch: Batch) -> Iterator[Operation]:
-        for layer in self.layers:
-            yield from self.dense(batch, layer)
-        yield self._head(batch, self.state.layout.bias(self.state.slots[0], self.layers[-1]))
-
-    def backward(self, batch: Batch, epilogue: Epilogue) -> Iterator[Operation | Stored]:
-        yield from self.forward(batch)
-        yield self._hadamard(batch, self.layers[-1])
-        for layer in reversed(self.layers):
-            yield self.outer_products(batch, layer, epilogue)
-            if epilogue.mode == "STORE":
-                yield from self.end(batch, layer, epilogue)
-                yield Stored(layer)
-            if layer:
-                yield from self.delta(batch, layer - 1)
-            if epilogue.mode == "UPDATE":
-                yield from self._update_aside(batch, layer, epilogue)
-
-    def _update_aside(self, batch: Batch, layer: int, epilogue: Epilogue) -> Iterator[Operation]:
-        """Nothing reads this layer's weights again, so they are updated beside the matmuls of the layer below."""
-        streams, update = self.state.streams, self.end(batch, layer, epilogue)
-        if not layer:
-            yield from update
-        if layer < self.layers[-1]:
-            yield streams.join()  # the layer below takes over the gradient buffer of the layer above
-        if layer:
-            yield streams.aside(update)
-
-    def isolated(self, batch: Batch, layer: int, epilogue: Epilogue | None) -> Iterator[Operation]:
-        if epilogue is None:
-            yield from self.delta(batch, layer)
+    def isolated(self, batch: Batch, stage: Stage, epilogue: Epilogue) -> Iterator[Command]:
+        if isinstance(stage, OuterProduct):
+            yield from self._weight_gradient(batch, stage, epilogue)
+            yield from self._end_turn(batch, [stage], epilogue)
         else:
-            yield self.outer_products(batch, layer, epilogue)
-            yield from self.end(batch, layer, epilogue)
+            yield from self._commands(batch, stage)
 
-    def dense(self, batch: Batch, layer: int) -> Iterator[Operation]:
-        a_in, z = self._input(batch, layer)[: batch.rows], self.buffers[layer].a[: batch.rows]
-        if self._has_relu_epilogue(layer) and self.settings.pick("epilogue", 1, (0, 1)):
-            bias = self.state.layout.bias(self._parameters, layer)
+    def _dense_forward(self, batch: Batch, stage: DenseForward) -> Iterator[Command]:
+        block, a_in, z = stage.block, self._array(batch, stage.a_in), self._array(batch, stage.a)
+        weights = self.state.layout.weights(self._parameters, block)
+        if self._has_relu_epilogue(stage) and self.settings.pick("epilogue", 1, (0, 1)):
+            bias = self.state.layout.bias(self._parameters, block)
             with suppress(cublaslt.NoAlgorithmError):
-                yield self._matmul(
-                    "forward", layer, a_in, self._weights(layer), z, transpose_right=True, relu_bias=bias
-                )
+                yield self._matmul("forward", block, a_in, weights, z, transpose_right=True, relu_bias=bias)
                 return
-        yield self._matmul("forward", layer, a_in, self._weights(layer), z, transpose_right=True)
-        if layer < len(self.units):  # the head adds the last layer's bias
-            grid, across = self._strips(batch.rows, layer)
-            kernel = self._kernel("activate", translate.unit(self.units[layer], self.real))
-            yield self.launch(kernel, grid, batch.record, self._layer(batch, layer), across)
+        yield self._matmul("forward", block, a_in, weights, z, transpose_right=True)
+        if stage.a != self.output.z:
+            grid, across = self._strips(batch.rows, stage.a)
+            kernel = self._kernel("activate", self._forward_code(stage))
+            yield self.launch(kernel, grid, batch.record, self._dense_layer(batch, stage), across)
 
-    def delta(self, batch: Batch, layer: int) -> Iterator[Operation]:
-        above, own = (self.buffers[index].delta[: batch.rows] for index in (layer + 1, layer))
-        yield self._matmul("delta", layer + 1, above, self._weights(layer + 1), own)
-        yield self._hadamard(batch, layer)
+    def _last_bias(self) -> Array:
+        return self.state.layout.bias(self.state.slots[0], self.state.architecture.blocks[-1])
 
-    def outer_products(self, batch: Batch, layer: int, epilogue: Epilogue) -> Operation:
-        delta, a_in = self.buffers[layer].delta[: batch.rows], self._input(batch, layer)[: batch.rows]
-        gradient = self._gradient(layer, epilogue)
-        return self._matmul(
-            "gradient", layer, delta, a_in, gradient, transpose_left=True, accumulate=epilogue.accumulate
-        )
+    def _dense_backward(self, batch: Batch, stage: DenseBackward) -> Iterator[Command]:
+        block, above, then = stage
+        weights = self.state.layout.weights(self._parameters, block)
+        yield self._matmul("delta", block, self._array(batch, above), weights, self._array(batch, then.delta))
+        if then.delta in self._finished:
+            yield self._hadamard(batch, then)
 
-    def end(self, batch: Batch, layer: int, epilogue: Epilogue) -> Iterator[Operation]:
-        weights, bias = self._weights_and_bias(layer)
-        (_, parts), _ = self._strips(batch.rows, layer)
-        matrices = [bias._replace(right=self._bias_parts[layer], parts=parts, stride=bias.ld)]
-        if epilogue.mode != "STORE":  # the matmul has stored the weights' gradient
-            matrices.append(weights._replace(right=self._gradient(layer, epilogue)))
+    def _gradients(
+        self, batch: Batch, products: Sequence[OuterProduct], epilogue: Epilogue
+    ) -> Iterator[Command | Stored]:
+        """Nothing reads the last turn's parameters again, so they are updated beside this turn's matmuls."""
+        streams, turn, updates = self.state.streams, self._turn_of[products[0].block], epilogue.mode == "UPDATE"
+        if updates and turn > 1:
+            yield streams.join()  # this turn takes over the gradient buffer of the last but one
+        if updates and turn > 0:
+            yield streams.aside(self._end_turn(batch, self._turns[turn - 1], epilogue))
+        for tensor in dict.fromkeys(product.delta for product in products if product.delta not in self._finished):
+            yield self._hadamard(batch, Hadamard(tensor, None, None, None))  # which only sums
+        for product in products:
+            yield from self._weight_gradient(batch, product, epilogue)
+        if not updates:
+            yield from self._end_turn(batch, products, epilogue)
+            yield from (Stored(product.block) for product in products)
+        elif turn == len(self._turns) - 1:
+            yield from self._end_turn(batch, products, epilogue)
+            yield from [streams.join()] if turn else []
+
+    def _weight_gradient(self, batch: Batch, product: OuterProduct, epilogue: Epilogue) -> Iterator[Command]:
+        if product.a_in:
+            block, delta, a_in = product.block, self._array(batch, product.delta), self._array(batch, product.a_in)
+            gradient = self._gradient(block, epilogue)
+            yield self._matmul(
+                "gradient", block, delta, a_in, gradient, transpose_left=True, accumulate=epilogue.accumulate
+            )
+
+    def _end_turn(self, batch: Batch, products: Sequence[OuterProduct], epilogue: Epilogue) -> Iterator[Command]:
+        matrices = []
+        for block, delta, a_in in products:
+            *weights, bias = self._block_matrices[block]
+            (_, parts), _ = self._strips(batch.rows, delta)
+            matrices.append(bias._replace(right=self._column_parts[delta], parts=parts, stride=bias.ld))
+            if a_in and epilogue.mode != "STORE":  # the matmul has stored the weights' gradient
+                matrices.append(weights[0]._replace(right=self._gradient(block, epilogue)))
         return self._finish(batch, matrices, epilogue)
 
-    def _hadamard(self, batch: Batch, layer: int) -> Operation:
-        grid, across = self._strips(batch.rows, layer)
-        kernel = self._kernel("hadamard", translate.unit((*self.units, _IDENTITY)[layer], self.real))
-        return self.launch(kernel, grid, batch.record, self._layer(batch, layer), across, self._bias_parts[layer])
+    def _hadamard(self, batch: Batch, then: Hadamard) -> Command:
+        grid, across = self._strips(batch.rows, then.delta)
+        kernel, layer = self._kernel("hadamard", self._hadamard_code(then)), self._hadamard_layer(batch, then)
+        return self.launch(kernel, grid, batch.record, layer, across, self._column_parts[then.delta])
 
-    def _gradient(self, layer: int, epilogue: Epilogue) -> Array:
-        """Where dW goes. An update needs only two layers' at a time."""
+    def _gradient(self, block: Block, epilogue: Epilogue) -> Array:
+        """Where dW goes. An update needs only two turns' at a time."""
         if epilogue.mode == "STORE":
-            return self.state.layout.weights(self.state.gradient, layer)
-        ld_in, ld = self.widths[layer : layer + 2]
-        return self._passing_gradients[layer % 2][: ld * ld_in].reshape(ld, ld_in)
+            return self.state.layout.weights(self.state.gradient, block)
+        ld, ld_in = padded(block.n_out), padded(block.n_in)
+        return self._passing_gradients[self._turn_of[block] % 2][: ld * ld_in].reshape(ld, ld_in)
 
     @cached_property
     def _passing_gradients(self) -> list[Array]:
-        sizes = [ld_in * ld for ld_in, ld in pairwise(self.widths)]
-        return [self.state.gpu.xp.empty(max(sizes[turn::2], default=0), self.real) for turn in (0, 1)]
+        sizes = [max(padded(block.n_out) * padded(block.n_in) for block, _, _ in turn) for turn in self._turns]
+        return [self.state.gpu.xp.empty(max(sizes[parity::2], default=0), self.real) for parity in (0, 1)]
 
-    def _has_relu_epilogue(self, layer: int) -> bool:
+    def _has_relu_epilogue(self, stage: DenseForward) -> bool:
         """Bias and ReLU are the one epilogue that cuBLASLt's fastest tensor-core kernels all have built in.
 
         It may turn NaN into 0. In training an overflow still shows in the gradient; in a prediction it might not.
         """
-        relu = layer < len(self.units) and self.units[layer].value is _RELU
-        return relu and self.work.backward and self.state.architecture.precision in ("tf32", "bf16")
+        relu = stage.hidden is not None and stage.hidden.unit.value is _RELU
+        return relu and self.work.goal.backward and self.state.architecture.precision in ("tf32", "bf16")
 
     @property
     def _parameters(self) -> Array:
         return self.state.rounded if self.keeps_rounded else self.state.slots[0]
 
-    def _weights(self, layer: int) -> Array:
-        return self.state.layout.weights(self._parameters, layer)
-
-    def _matmul(self, kind: str, layer: int, left: Array, right: Array, result: Array, **options: Any) -> Operation:
+    def _matmul(self, kind: str, block: Block, left: Array, right: Array, result: Array, **options: Any) -> Command:
         """`left` has a row for each of the batch's. A short batch is another problem, with other suggestions."""
-        state, (ld_in, ld) = self.state, self.widths[layer : layer + 2]
+        state, shape = self.state, f"{padded(block.n_in)} to {padded(block.n_out)}"
         if len(left) == self.work.capacity:
-            options["rank"] = self.settings.pick(f"{kind} algorithm, {ld_in} to {ld}", 0, _ALGORITHMS)
+            options["rank"] = self.settings.pick(f"{kind} algorithm, {shape}", 0, _ALGORITHMS)
         return cublaslt.LibraryMatmul(
             state.gpu.library, state.architecture.precision, state.library_workspace, left, right, result, **options
         )
-
-    def _strips(self, rows: int, layer: int) -> tuple[tuple[int, int], int]:
-        """The grid and `across` of strips.cuh."""
-        packs = self.widths[layer + 1] // (8 if self.keeps_rounded else 4)
-        across = min(power_of_two(packs), 32)
-        wide = ceil_div(packs, across)
-        enough = ceil_div(_STRIP_BLOCKS * self.limits.multiprocessors, wide)
-        return (wide, min(ceil_div(rows, _STRIP_ROWS * 256 // across), enough)), across

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpubp_kernels.backend import Array
 from gpubp_kernels.cuda import choice, translate
 from gpubp_kernels.cuda.choice import Work
-from gpubp_kernels.cuda.gpu import Operation
+from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import ceil_div
 from gpubp_kernels.cuda.plans.base import Batch, Epilogue, Plan, Settings, Stored
 from gpubp_kernels.cuda.source import BF16
@@ -14,7 +14,7 @@ from gpubp_kernels.cuda.state import DeviceState
 
 class NarrowPlan(Plan):
     def __init__(self, state: DeviceState, work: Work, settings: Settings) -> None:
-        architecture, limits = state.architecture, state.gpu.limits
+        architecture, limits, backward = state.architecture, state.gpu.limits, work.goal.backward
         tiling = choice.narrow_tiling(architecture, work, limits)
         if tiling is None:
             raise ValueError("this work does not suit the narrow plan")
@@ -24,12 +24,12 @@ class NarrowPlan(Plan):
         self._most = limits.multiprocessors  # a block takes all of one's registers
         super().__init__(state, work, settings, BF16, n_costs=self._most, staged=not work.plain_input)
         shape = self._blocks(work.capacity), state.layout.size
-        self._parts: Array = state.gpu.xp.empty(shape, self.real) if work.backward else None
+        self._parts: Array = state.gpu.xp.empty(shape, self.real) if backward else None
         self._narrow = self._kernel(
             "narrow",
-            translate.constants(WARPS=tiling.warps, STACK=tiling.stack, TRAIN=work.backward, DIRECT=work.plain_input),
-            translate.shapes(self.units, self.real, tiling.shapes),
-            translate.head(architecture.head, self.real),
+            translate.constants(WARPS=tiling.warps, STACK=tiling.stack, TRAIN=backward, DIRECT=work.plain_input),
+            translate.shapes(work.units(architecture), self.real, tiling.shapes),
+            translate.head(self.output.head, self.real),
             threads=32 * tiling.warps,
             shared=tiling.shared,
             options=("--prec-div=false",),  # two units in float32's last place, which bf16 will not show
@@ -38,11 +38,11 @@ class NarrowPlan(Plan):
     def _blocks(self, rows: int) -> int:
         return min(ceil_div(rows, self._tile_rows), self._most)
 
-    def forward(self, batch: Batch) -> Iterator[Operation]:
+    def forward(self, batch: Batch) -> Iterator[Command]:
         arguments = batch.record, self._all_layers(batch), self._parts, self.state.layout.size
         yield self.launch(self._narrow, self._blocks(batch.rows), *arguments)
 
-    def backward(self, batch: Batch, epilogue: Epilogue) -> Iterator[Operation | Stored]:
+    def backward(self, batch: Batch, epilogue: Epilogue) -> Iterator[Command | Stored]:
         yield from self.forward(batch)  # the kernel was compiled to go on to the gradients
         parts, stride = self._blocks(batch.rows), self.state.layout.size
         matrices = [
@@ -50,4 +50,4 @@ class NarrowPlan(Plan):
             for matrix in self._matrices
         ]
         yield from self._finish(batch, matrices, epilogue)
-        yield from map(Stored, reversed(self.layers))
+        yield from map(Stored, reversed(self.state.architecture.blocks))
