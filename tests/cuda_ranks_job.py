@@ -5,9 +5,11 @@ import pytest
 import ranks_job
 from mpi4py import MPI
 from ranks_job import SETTINGS, X, Y, assert_all_ranks_alike
+from support import assert_close
 
 import gpubp
 from gpubp_kernels.cuda import choice
+from gpubp_kernels.cuda.engine import CudaEngine
 
 comm, on_cpu = MPI.COMM_WORLD, ranks_job.small
 emulator.install(*[emulator.Card()] * comm.size)
@@ -21,6 +23,13 @@ with pytest.MonkeyPatch.context() as patch:
     patch.setattr(choice, "choose", lambda *arguments: "library")
     patch.setattr(choice, "capacity", lambda *arguments: 2)  # so that ranks differ in their number of chunks
     ranks_job.equals_one_process({"epochs": 1, "dropout": 0.2}, "fused", comm, None)
+for plan in ("general", "library"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CudaEngine, "forced_plan", plan)
+        net, alone = (on_cpu(layers=(5, gpubp.Residual(7), 9, gpubp.LayerNorm(), 3), device="cuda") for _ in range(2))
+        net.fit(X[:15], Y[:15], 1, 7, gpubp.SGD(0.1), comm=comm)  # in the last step, two ranks have no row
+        alone.fit(X[:15], Y[:15], 1, 7, gpubp.SGD(0.1))
+        assert_close(list(net.parameters.values()), list(alone.parameters.values()), 1e-12)
 
 net, targets = gpubp.Network([5, 9, 1], cost="quadratic", device="cuda"), Y.astype(float)
 targets[9] = 1e30  # the cost overflows on one rank, in the second step, while every gradient is finite

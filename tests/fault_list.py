@@ -22,6 +22,8 @@ def far(launch):
 _BY_FILE = {
     "csrc/activate.cu": [
         ("the stride skips rows", "first += AHEAD * strip.down", "first += (AHEAD + 1) * strip.down", case("library")),
+        ("the skip is the first row's", "z[i] += skip[i]", "z[i] += skip[0]", case("library, blocks")),
+        ("a 32-bit offset", "Index(row) * layer.ld", "unsigned(row) * layer.ld", far("skips_forward")),
     ],
     "csrc/common.cuh": [
         ("activate_pack: a 32-bit offset", "Index(row) * layer.ld", "unsigned(row) * layer.ld", far("forward")),
@@ -50,11 +52,25 @@ _BY_FILE = {
         ("a 32-bit size", "Index(matrix.rows) * matrix.ld", "unsigned(matrix.rows) * matrix.ld",
          far("finish_a_huge_matrix")),
     ],
+    "csrc/forward.cu": [
+        ("a 32-bit offset of the skip", "Index(corner.row + piece.row)", "unsigned(corner.row + piece.row)",
+         far("skips_forward")),
+    ],
+    "csrc/hadamard.cuh": [
+        ("the skip is not added", "carried += skip;", "{}", case("general, blocks")),
+    ],
     "csrc/hadamard.cu": [
+        ("a skip without a slope is left out", "(SKIP || SLOPE) &&", "SLOPE &&",
+         case("library, row operations in bf16")),
         ("a 32-bit offset of the parts", "Index(blockIdx.y) * layer.ld", "blockIdx.y * layer.ld", far("hadamard")),
     ],
     "csrc/head.cu": [
         ("only a block's last cost counts", "total += target.weigh", "total = target.weigh", case("library")),
+    ],
+    "csrc/input_gradient.cu": [
+        ("every column has the first one's factor", "factor.at[j]", "factor.at[0]", case("general, to the inputs")),
+        ("the padding is handed over", "if (strip.column + j < layer.n) ", "", case("general, to the inputs")),
+        ("a 32-bit offset", "Index(row) * layer.n", "unsigned(row) * layer.n", far("input_gradient")),
     ],
     "csrc/intrinsics.cuh": [
         ("cvt: the operands are swapped", '"f"(high), "f"(low)', '"f"(low), "f"(high)', case("library, bf16")),
@@ -77,6 +93,20 @@ _BY_FILE = {
          case("narrow, stacked")),
         ("no barrier between tiles", "if (TRAIN) __syncthreads();", "", case("narrow, stacked")),
         ("a 32-bit row of the data set", "const Index source =", "const unsigned source =", far("narrow_in_place")),
+    ],
+    "csrc/row_backward.cu": [
+        ("all terms are the first parameter's", "+ at, results[k])", "+ at, results[1])", case("general, blocks")),
+    ],
+    "csrc/rowwise.cuh": [
+        ("the padding counts in a reduction", "if (i < count) ", "", case("general, blocks")),
+        ("the first barrier is dropped", "__syncthreads();  // an earlier reduction may still be reading", "",
+         case("general, long rows")),
+        ("a block's rows share the first one's sums", " + threadIdx.x / LANES * (LANES / 32)", "",
+         case("general, long rows")),
+        ("a long row's first span is left out", "int first = 0; first != REREAD", "int first = SPAN; first < REREAD",
+         case("general, long rows")),
+        ("rows past the end store", "if (!live) return;", "", case("general, blocks")),
+        ("a 32-bit offset", "Index(min(row", "unsigned(min(row", far("rowwise")),
     ],
     "csrc/rows.cu": [
         ("trip is dropped", "(trip + t) * LANES", "t * LANES", case("small, tall blocks")),
@@ -141,13 +171,24 @@ _BY_FILE = {
         ("a short batch sums a full one's bias parts", "(_, parts), _ = self._strips(batch.rows, delta)",
          "(_, parts), _ = self._strips(self.work.capacity, delta)", case("library")),
         ("a side update is not joined", "if updates and turn > 1:", "if False:", case("library, bf16")),
+        ("a delta with only a skip is not finished", "if then.skip or then.kept", "if then.kept",
+         case("library, row operations in bf16")),
+    ],
+    "plans/walker.py": [
+        ("the last delta shares a buffer", "apart=(self._x, z, delta)", "apart=(self._x, z)", case("library, blocks")),
+        ("parameters lie a padded row apart", "layout.length(first)", "padded(width)", case("library, blocks")),
     ],
     "plans/narrow.py": [
         ("a short batch sums a full one's gradients", "parts, stride = self._blocks(batch.rows)",
          "parts, stride = self._blocks(self.work.capacity)",
          "test_cuda_plans.py::test_every_formula_in_bf16_on_random_shapes[emulator-narrow-hinge-None]"),
     ],
+    "plans/small.py": [
+        ("the inputs get no delta", "then.delta.layer > 0", "then.delta.layer >= 0", case("small, to the inputs")),
+    ],
     "staging.py": [
+        ("the scaling is left out of dC/dx", 'route["factors"] = address(brought.factors)', "pass",
+         case("general, to the inputs")),
         ("only the first sparse batch is cleared", "clear(self._inputs[:count])", "clear(self._inputs[:1])",
          case("small, sparse")),
     ],
@@ -158,6 +199,10 @@ _BY_FILE = {
     "sweeps.py": [
         ("a sweep's chunks write the first one's outputs", "array[first]", "array[0]",
          case("general, deep and clipped")),
+    ],
+    "translate.py": [
+        ("a mean counts one value too many", "node.args[0] * width", "node.args[0] * (width + 1)",
+         case("general, blocks")),
     ],
     "trainer.py": [
         ("a run's later epochs have the first one's order", 'records["epoch"] += ', 'records["epoch"][:] = ',

@@ -11,12 +11,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import scipy.sparse
+from cuda_layers import Bypass, Mix, Peak
 from gpus import on_plan
 from support import assert_close, assert_same_bits, make_data, rounding, with_random_biases
 from test_cuda_plans import whole_numbers
 
 import gpubp
-from gpubp import devices, ops
+from gpubp import LayerNorm, Residual, devices, ops
+from gpubp_kernels.backend import on_gpu, to_host
 from gpubp_kernels.contract import Data
 from gpubp_kernels.cuda import feed
 
@@ -45,7 +47,7 @@ def twins(plan, precision, layers, *formulas, multiprocessors=2, capacity=0, **l
         if net.precision != precision:
             pytest.skip(f"this GPU has no {precision}")
         twin = gpubp.Network(layers, *formulas, device="cpu", precision="float64", engine="array")
-        twin.set_parameters(net.weights, net.biases)
+        twin.set_parameters(net.parameters)
         yield net, twin
         assert net._engine.plan == plan
 
@@ -76,7 +78,7 @@ def trains(*network, rows, batch, optimizer, form=np.float32, clip=None, l2=0.5,
         results = []
         for each in (net, twin):
             costs = each.fit(x, y, 2, batch, optimizer, l2, shuffle, weight, **settings).cost
-            results.append([np.array(costs), *each.weights, *each.biases, each.predict(x)])
+            results.append([np.array(costs), *each.parameters.values(), each.predict(x)])
         assert_close(*results, tolerance(net, twin, 2 * rows))
 
 
@@ -88,21 +90,37 @@ def streams(*network, **settings):
 
 def steps_exactly(plan, layers, *, rows, form=np.float32, labels=False, **card):
     """A prediction and one step with dropout in bf16, on numbers that it holds exactly. So the bound is float32's."""
-    activations = [ABSOLUTE, "relu", "relu"][: len(layers) - 2]
+    activations = [ABSOLUTE, "relu", "relu"][: sum(getattr(entry, "n_activations", 1) for entry in layers[1:-1])]
     with twins(plan, "bf16", layers, activations, "quadratic", **card) as (net, twin):
         x, y = whole_numbers(net, rows)
         x, y = in_form(form, x, []), y.argmax(axis=1) if labels else y
-        twin.set_parameters(net.weights, net.biases)
+        twin.set_parameters(net.parameters)
         assert_close(net.predict(x), twin.predict(x), 0)
         weight = 1.0 + (np.random.default_rng(1).permutation(rows) < 2 ** rows.bit_length() - rows)  # 2^k in all
         results = []
         for each in (net, twin):
             costs = each.fit(x, y, 1, None, gpubp.SGD(0.5), 0.5, sample_weight=weight, dropout=0.5).cost
-            results.append([np.array(costs), *each.weights, *each.biases])
+            results.append([np.array(costs), *each.parameters.values()])
         assert_close(*results, tolerance(net, twin, rows))
         after_the_update = net.predict(x[:20])
         net.set_parameters(net.weights, net.biases)  # which rounds them afresh
         assert_close(after_the_update, net.predict(x[:20]), 0)
+
+
+def carries_back(*network, rows, scaled=False, on_device=False, **card):
+    """The backward pass from a given gradient to the inputs. In bf16 it is on numbers that are held exactly."""
+    with twins(*network, **card) as (net, twin):
+        rng, dtype = np.random.default_rng(0), net.weights[0].dtype
+        x, d = whole_numbers(net, rows) if net.precision == "bf16" else make_data(net, rows)
+        twin.set_parameters(net.parameters)
+        weight, scaling = rng.integers(1, 3, rows), rng.uniform(0.5, 1, (2, x.shape[1])) if scaled else None
+        place = devices.gpu("cuda").xp.asarray if on_device else np.asarray
+        found = net._engine.backward(Data(*(place(a.astype(dtype)) for a in (x, d, weight)), scaling=scaling), True)
+        expected = twin._engine.backward(Data(*(a.astype(float) for a in (x, d, weight)), scaling=scaling), True)
+        assert [on_gpu(each) for each in found] == [on_device] * 2
+        named = net.architecture.named
+        results = ([*named(to_host(flat)).values(), to_host(by_input)] for flat, by_input in (found, expected))
+        assert_close(*results, tolerance(net, twin, rows))
 
 
 def stops(*network, cause, rows, batch, **card):
@@ -153,7 +171,7 @@ def must_stage(*network, cause):
     """Float32 rows that a kernel cannot read in place, though their width would allow it."""
     with twins(*network) as (net, twin):
         x, _ = whole_numbers(net, 20)
-        twin.set_parameters(net.weights, net.biases)
+        twin.set_parameters(net.parameters)
         if cause == "scaling":
             net.scaling = twin.scaling = np.ones(x.shape[1]), np.full(x.shape[1], 0.5)
             found = net.predict(x)
@@ -212,6 +230,26 @@ CASES = {
         trains, "library", "float64", [3, 70, 2], "tanh", rows=600, batch=600, optimizer=ADAM, multiprocessors=5
     ),
     "library, bf16": partial(steps_exactly, "library", [70, 270, 33, 17], rows=150, multiprocessors=1),
+    "general, blocks": partial(
+        trains, "general", "float64", [20, LayerNorm(), 70, Residual(33), Bypass(9), Peak(), 3],
+        ["gelu", "tanh", "relu"], rows=30, batch=19, optimizer=ADAM, form="sparse",
+    ),
+    "general, long rows": partial(
+        trains, "general", "float64", [3, 3096, Peak(), 4, 400, LayerNorm(), 2], "tanh", rows=3, batch=3, optimizer=SGD
+    ),
+    "library, blocks": partial(
+        trains, "library", "float64", [20, Residual(9), 70, Bypass(33), Residual(40), LayerNorm(), 3], "tanh", rows=50,
+        batch=40, optimizer=ADAM, multiprocessors=1,
+    ),
+    "library, row operations in bf16": partial(steps_exactly, "library", [20, 70, Mix(), Bypass(33), 2], rows=20),
+    "general, to the inputs": partial(
+        carries_back, "general", "float64", [131, Bypass(9), 3], "tanh", "quadratic", rows=150, scaled=True,
+        multiprocessors=1, capacity=130,
+    ),
+    "small, to the inputs": partial(carries_back, *WIDE_INPUT, "quadratic", rows=5, on_device=True),
+    "library, to the inputs in bf16": partial(
+        carries_back, "library", "bf16", [24, Mix(), 33, 5], "relu", "quadratic", rows=20, on_device=True, capacity=16
+    ),
     "narrow, stacked": partial(steps_exactly, "narrow", [20, 40, 33, 19], rows=1100),
     "narrow, four warps": partial(
         steps_exactly, "narrow", [35, 70, 32], rows=150, form="sparse", labels=True, shared=60_000

@@ -18,10 +18,16 @@ def make_data(net, rows, seed=0, density=1.0):
     return x.astype(np.float32), y
 
 
+def row_parameters(net):
+    return {name: p for name, p in net.parameters.items() if not name.startswith("layers.")}
+
+
 def with_random_biases(net, seed=1):
-    """New networks have zero biases, which would hide a kernel that ignored them."""
+    """New networks have zero biases, and scales of 1, which would hide a kernel that ignored them."""
     rng = np.random.default_rng(seed)
     net.set_parameters(net.weights, [rng.uniform(-0.3, 0.3, b.shape) for b in net.biases])
+    for name, p in row_parameters(net).items():
+        net.set_parameters({name: p + rng.uniform(-0.3, 0.3, p.shape)})
     return net
 
 

@@ -6,11 +6,12 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from cuda_layers import Bypass, Peak
 from gpus import emulated
 from machine_code import Disassembly, compiled, having, nvrtc
 
 import gpubp
-from gpubp import devices, ops
+from gpubp import Residual, devices, ops
 from gpubp_kernels.cuda import choice, translate
 from gpubp_kernels.cuda.choice import Limits, Work
 from gpubp_kernels.cuda.executor import Executor, PlanChoice, ProgramSpec, Update
@@ -46,7 +47,7 @@ def kernels_of(capability, layers, work, precision, plan=None, clip=False, scale
         state = gpubp.Network(layers, precision=precision, device="cuda", **settings)._engine.state
         name = plan or choice.choose(state.architecture, work, devices.gpu("cuda").limits)
         executor = Executor(state, work, PlanChoice(name))
-        update = Update(gpubp.Adam().rule, clip, None) if work.goal.backward and not work.goal.given else None
+        update = Update(gpubp.Adam().rule, clip, None) if work.goal.backward and not work.goal.inputs else None
         executor.program(ProgramSpec((work.capacity,), update=update))
         if executor.plan.keeps_rounded:
             found.append(Kernel("round_parameters", executor.plan.real, executor.plan.operand))
@@ -63,6 +64,7 @@ def shared_bytes(kernel, report):
 FLOAT64 = r"D(ADD|MUL|FMA|SETP|MNMX)|\S*\.F64"
 # Outside its loops, an update stores a block's two sums of squares. The other kernels store only packs.
 NARROW_STORES = {"gradient": 2, "finish": 2, "forward": 0, "delta": 0, "activate": 0, "hadamard": 0}
+ROW_KERNELS = {"row_forward", "row_backward"}
 # Costs are summed in float64: a conversion and a sum for each row that a thread has at once, and six over the block.
 FLOAT64_INSTRUCTIONS = {"rows": 1, "head": 2 + 6, "narrow": 4 * 2 + 6}
 
@@ -114,6 +116,35 @@ def test_the_workloads_machine_code(capability):
             raise
 
 
+@pytest.mark.parametrize(
+    ("capability", "plan", "precision", "width"),
+    [(75, "general", "float32", 100), (90, "library", "bf16", 4096), (120, "library", "tf32", 7001)],
+)
+def test_the_machine_code_of_blocks(capability, plan, precision, width):
+    """Rows within a warp, across a block, and too long for its registers; skips; and the gradient by the inputs."""
+    nvrtc()
+    work, layers = Work(256, Goal(backward=True, given=True, inputs=True)), [32, width, Residual(64), Bypass(64), 10]
+    kernels = dict.fromkeys(kernels_of(capability, layers, work, precision, plan, activation="gelu")[1])
+    new = [k for k in kernels if k.name in {*ROW_KERNELS, "input_gradient"} or "SKIP = true" in "".join(k.formulas)]
+    assert len({kernel.name for kernel in new}) == 5
+    for kernel in new:
+        report, _, cubin = compiled(kernel, capability)
+        code = Disassembly(cubin)
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report, kernel.name
+        assert_wide_accesses(kernel, code)
+        if kernel.name == "input_gradient":
+            assert having(r"LDG\S*\.128", code.all)
+            assert having(r"STG?\.\S*128", code.all)
+        else:
+            assert_no_needless_float64(kernel, code)
+        if kernel.name in ROW_KERNELS:
+            assert having(r"STG?\.", code.all) == having(r"STG\S*\.128", code.all), kernel.name
+            for part in code.loops if width % 4 else [code.all]:  # a load may be split where the row ends inside it
+                assert having(r"LDG?\.", part) == having(r"LDG\S*\.128", part), kernel.name
+            assert bool(having("BAR", code.all)) == (width > 512)
+            assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128  # two blocks to a multiprocessor
+
+
 def every_operation(a, y):
     smooth = ops.sin(a) * ops.cos(y) + ops.log1p(ops.exp(a)) / ops.sqrt(1 + y * y) + ops.expm1(ops.tanh(-a))
     return ops.sum(ops.minimum(smooth, 1e300)) + ops.max(abs(a - y) ** 1.5 * ((a > y) & (a != 0) | (y <= 0)))
@@ -128,6 +159,9 @@ def test_every_family_compiles(capability):
     for plan, precision in cases[: 3 if capability < choice.TENSOR_CORES else 4]:
         _, kernels = kernels_of(capability, [20, 33, 3], Work(64, Goal(True, (0.5,))), precision, plan, **settings)
         by_name = {kernel.name: kernel for kernel in kernels} | by_name
+    to_the_inputs = Work(64, Goal(backward=True, inputs=True))
+    _, kernels = kernels_of(capability, [600, Peak(), 3], to_the_inputs, "float64", "general")
+    by_name = {kernel.name: kernel for kernel in kernels} | by_name
     for kernel in by_name.values():
         report = compiled(kernel, capability).report
         assert set(re.findall(r"warning #(\d+)", report)) <= {"128", "177"}, report  # code that this kernel leaves out

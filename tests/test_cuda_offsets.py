@@ -15,11 +15,13 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from cuda_layers import Bypass
 from gpus import on_plan
 from support import make_data
 
 import gpubp
-from gpubp_kernels.cuda.records import records
+from gpubp_kernels.contract import Data
+from gpubp_kernels.cuda.records import address, records
 
 ROWS, N, LD = 68, 12, 16  # more rows than a tile is deep; and every layer's width, without and with its padding
 NEAR, FAR = 1 << 12, 17 << 22  # values between the matrix's rows. A power of two would survive a wrap, as a modulus.
@@ -85,20 +87,23 @@ class Scene:
         arrays = {"w": self.values(64 * LD), "b": self.values(128)} | arrays
         return make("Layer", n=N, ld=ld, ld_in=LD, dropout_scale=1, **arrays)
 
-    def kernel(self, name, plan, precision="float32", call="fit", dtype=np.float32, **settings):
+    def kernel(self, name, plan, precision="float32", call="fit", dtype=np.float32, middle=(N,), **settings):
         """The first of that name that a network launches, on a card so small that it gets the largest tiles."""
         found, gpu, launch = {}, self._gpu, self._gpu.launch
 
         def note(kernel, *arguments):
-            found.setdefault(kernel.name, kernel)
+            found.setdefault(kernel.name + " with a skip" * ("SKIP = true" in "".join(kernel.formulas)), kernel)
             return launch(kernel, *arguments)
 
         with patch.object(gpu, "limits", gpu.limits._replace(multiprocessors=1)), patch.object(gpu, "launch", note):
-            net = on_plan(plan, [N, N, N], "gelu", "quadratic", precision=precision)
+            net = on_plan(plan, [N, *middle, N], "gelu", "quadratic", precision=precision)
             if net.precision != precision:
                 pytest.skip(f"this GPU has no {precision}")
             x, y = make_data(net, 2)
-            net.predict(x.astype(dtype)) if call == "predict" else net.fit(x.astype(dtype), y, 1, **settings)
+            if call == "backward":
+                net._engine.backward(Data(x, y.astype(dtype)), inputs=True)
+            else:
+                net.predict(x.astype(dtype)) if call == "predict" else net.fit(x.astype(dtype), y, 1, **settings)
         return found[name]
 
     def launch(self, kernel, grid, *arguments, skipped_blocks=0):
@@ -131,6 +136,32 @@ def activate(scene):
 def hadamard(scene):
     layer = scene.layer(scene.pitch, kept=scene.matrix(0), delta=scene.matrix(128))
     scene.launch(scene.kernel("hadamard", "library"), (1, ROWS), scene.batch(), layer, 4, scene.matrix(256))
+
+
+def skips_forward(scene):
+    layer = scene.layer(scene.pitch, a_in=scene.values(ROWS * LD), a=scene.matrix(0), skip=scene.matrix(128))
+    scene.launch(scene.kernel("forward with a skip", "general", middle=[N, Bypass(N)]), 1, scene.batch(), layer)
+    scene.launch(scene.kernel("activate with a skip", "library", middle=[N, Bypass(N)]), 1, scene.batch(), layer, 4)
+
+
+def rowwise(scene):
+    """A block has 64 rows. The way back has a skip and a stored slope."""
+    arrays = {"a_in": scene.matrix(0), "above": scene.matrix(16), "terms": [address(scene.matrix(32))]}
+    operation = make("RowOperation", parameters=scene.matrix(48), stride=(ROWS - 1) * scene.pitch, **arrays)
+    own = {name: scene.matrix(16 * i) for i, name in enumerate(["a", "delta", "skip", "kept"], 4)}
+    for name in ("row_forward", "row_backward with a skip"):
+        kernel = scene.kernel(name, "general", middle=[N, gpubp.Residual(N)])
+        scene.launch(kernel, 2, scene.batch(), operation, scene.layer(scene.pitch, **own))
+
+
+def input_gradient(scene):
+    """The padded rows lie far apart, and then the caller's do."""
+    kernel = scene.kernel("input_gradient", "general", call="backward")
+    for n, ld, delta, to in [
+        (N, scene.pitch, scene.matrix(0), scene.values(ROWS * N)),
+        (scene.pitch, LD, scene.values(ROWS * LD), scene.matrix(128)),
+    ]:
+        scene.launch(kernel, 1, scene.batch(by_input=to), make("Layer", n=n, ld=ld, delta=delta), 4)
 
 
 def head(scene):
@@ -268,7 +299,7 @@ def assert_same_near_and_far(machine, launch):
     [
         forward, delta, activate, hadamard, head, gradient, finish_a_huge_matrix, finish_a_huge_matrix_in_parts,
         finish_parts_and_moments_far_apart, finish_after_many_parameters, narrow_in_place, stage_late_rows_far_apart,
-        stage_late_sparse_rows,
+        stage_late_sparse_rows, skips_forward, rowwise, input_gradient,
     ],
 )  # fmt: skip
 def test_a_few_blocks_reach_far(cuda, launch):

@@ -7,12 +7,12 @@ import pytest
 import scipy.sparse
 from gpus import emulated, on_plan
 from reference import ACTIVATIONS, Reference
-from support import assert_close, assert_same_bits, make_data, rounding, with_random_biases
+from support import assert_close, assert_same_bits, make_data, rounding, row_parameters, with_random_biases
 from test_mathematics import JOINS
 from test_training import OPTIMIZERS
 
 import gpubp
-from gpubp import ops
+from gpubp import LayerNorm, Residual, ops
 from gpubp.blueprint import Blueprint
 from gpubp_kernels.contract import Data, Steps
 from gpubp_kernels.cuda import choice
@@ -55,7 +55,7 @@ class RoundedReference(Reference):
 def tolerance_of(net, rows):
     """With tensor cores, each layer rounds its activations, weights, slopes and deltas, by half a unit each."""
     unit = {"bf16": 2.0**-7, "tf32": 2.0**-10}.get(net.precision)
-    return rounding(net, rows) if unit is None else unit * 2 * np.sqrt(len(net.layers))
+    return rounding(net, rows) if unit is None else unit * 2 * np.sqrt(len(net.architecture.sizes))
 
 
 @pytest.fixture
@@ -82,6 +82,8 @@ def needs_tensor_cores(net, precision):
         ([1024, 4096, 4096, 4096, 1000], 4096, "bf16", "library"),
         ([1024, 4096, 4096, 4096, 1000], 4096, "float64", "library"),
         ([8] * 101, 32, "float32", "general"),
+        ([784, 256, LayerNorm(), 10], 128, "float32", "general"),
+        ([32, 64, Residual(64), 16], 262_144, "bf16", "library"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -99,9 +101,18 @@ def test_the_choice_on_an_h100(layers, rows, precision, plan):
         ([20, 33, 3], 40, "float32", {"forward": 2, "head": 1, "delta": 1, "gradient": 1}),
         ([20, 33, 3], 1024, "bf16", {"narrow": 1, "finish": 1}),
         ([20, 33, 3], LIBRARY_ROWS, "tf32", {"cublasLtMatmul": 5, "head": 1, "hadamard": 2, "finish": 2}),
+        (
+            [20, 33, Residual(9), 3], 16, "float32",
+            {"forward": 4, "row_forward": 1, "head": 1, "delta": 3, "row_backward": 1, "gradient": 1},
+        ),
+        (
+            [20, 33, Residual(9), 3], LIBRARY_ROWS, "bf16",
+            {"cublasLtMatmul": 11, "row_forward": 1, "activate": 1, "head": 1, "hadamard": 6, "row_backward": 1,
+             "finish": 4},
+        ),
     ],
-    ids=["small", "small with a wide input", "general", "narrow", "library"],
-)
+    ids=["small", "small with a wide input", "general", "narrow", "library", "general blocks", "library blocks"],
+)  # fmt: skip
 def test_the_chosen_plan_runs_as_one_reused_graph(machine, eager_library, layers, batch, precision, per_step):
     net = gpubp.Network(layers, precision=precision, device="cuda")
     x, y = make_data(net, 2 * batch)
@@ -158,6 +169,8 @@ def whole_numbers(net, rows):
     rng = np.random.default_rng(0)
     weights = [rng.integers(-1, 2, w.shape) * (rng.random(w.shape) < 3 / w.shape[1]) for w in net.weights]
     net.set_parameters(weights, [rng.integers(-1, 2, b.shape) for b in net.biases])
+    for name, p in row_parameters(net).items():
+        net.set_parameters({name: p.round() + rng.choice([-1, 1], p.shape) * (rng.random(p.shape) < 3 / p.size)})
     return (rng.integers(-2, 3, (rows, n)).astype(np.float32) for n in (net.layers[0], net.layers[-1]))
 
 
@@ -205,6 +218,33 @@ def test_every_option_of_a_step_at_once(cuda, plan, precision):
             [np.array(costs), *(new - old for new, old in zip(each.weights + each.biases, before, strict=True))]
         )
     assert_close(*changes, max(tolerance_of(net, 180), 1e-5))  # a float32 weight rounds a small change
+
+
+@pytest.mark.parametrize("precision", ["bf16", "tf32"])
+def test_blocks_on_tensor_cores_pass_their_check_and_follow_float64(cuda, eager_library, precision):
+    shape = [21, Residual(18), 40, Residual(33), LayerNorm(), 5], "tanh", "quadratic"
+    net = with_random_biases(gpubp.Network(*shape, device="cuda", precision=precision))
+    needs_tensor_cores(net, precision)
+    twin, results = gpubp.Network(*shape, device="cpu", precision="float64", engine="array"), []
+    twin.set_parameters(before := net.parameters)
+    x, y = make_data(net, LIBRARY_ROWS)
+    for each in (net, twin):
+        flat, by_input = each._engine.backward(Data(x, y.astype(each.architecture.dtype)), True)
+        outputs = each.predict(x)
+        each.fit(x, y, 1, None, gpubp.SGD(0.5), dropout=0.2)
+        results.append([outputs, flat, by_input, *(p - before[name] for name, p in each.parameters.items())])
+    assert (net.plan, net.precision) == ("library", precision)
+    assert_close(*results, tolerance_of(net, LIBRARY_ROWS))
+
+
+def test_the_narrow_plan_takes_a_given_gradient_but_does_not_go_on_to_the_inputs(cuda):
+    net = gpubp.Network([19, 33, 17], cost="huber", precision="bf16", device="cuda")
+    needs_tensor_cores(net, "bf16")
+    data, twin = Data(*whole_numbers(net, 1024)), gpubp.Network(net.layers, cost="huber", device="cpu", engine="array")
+    twin.set_parameters(net.parameters)
+    for inputs in (False, True):
+        assert_close(*(each._engine.backward(data, inputs)[0] for each in (net, twin)), 0)
+        assert (net.plan == "narrow") != inputs
 
 
 @pytest.mark.parametrize("plan", ["narrow", "library"])
@@ -338,6 +378,7 @@ def test_one_product_can_be_repeated_for_timing(machine, eager_library, plan, la
         ("general", "float32", [128, 128, 128, 16], 64, 8),
         ("narrow", "bf16", [32, 64, 64, 64, 64, 16], 2048, 1),
         ("library", "bf16", [256, 256, 256, 256], 64, 4),
+        ("library", "bf16", [256, Residual(256), 1024, LayerNorm(), 256], 16, 4),
     ],
 )
 def test_no_bank_conflicts_and_no_wasted_sectors(plan, precision, layers, rows, multiprocessors):

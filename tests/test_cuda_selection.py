@@ -16,6 +16,7 @@ from support import assert_close, assert_same_bits, make_data, with_random_biase
 
 import gpubp
 from gpubp import devices
+from gpubp_kernels.contract import Data
 from gpubp_kernels.cuda import choice, cublaslt, self_check, source, tuning
 from gpubp_kernels.cuda.executor import PlanChoice
 
@@ -46,6 +47,14 @@ def assert_trains_rightly(net, batch, rows=0, tolerance=1e-5, form=np.asarray):
     found = net.fit(form(x), y, 2, batch, OPTIMIZER, shuffle=False).cost
     assert_close(found, reference.fit(x, y, 2, batch, OPTIMIZER), tolerance)
     assert_close(net.weights + net.biases, reference.weights + reference.biases, tolerance)
+
+
+def assert_carries_back_rightly(net):
+    rng = np.random.default_rng(0)
+    data = Data(*(rng.uniform(-1, 1, (12, n)).astype(np.float32) for n in (net.layers[0], net.layers[-1])))
+    twin = gpubp.Network(net.layers, "tanh", device="cpu", engine="array")
+    twin.set_parameters(net.parameters)
+    assert_close(*(list(each._engine.backward(data, True)) for each in (net, twin)), 1e-5)
 
 
 @pytest.fixture
@@ -155,9 +164,25 @@ def test_with_no_sound_plan_the_array_engine_does_everything(machine, monkeypatc
     assert (net.steps, net.epochs) == (4, 2)
     assert_close(net.predict(x), Reference(net).predict(x), 1e-5)
     assert_close(net.gradients(x, y).weights, Reference(net).gradients(x, y)[1], 1e-5)
+    assert_carries_back_rightly(net)
     x[7, 3] = np.nan
     with pytest.raises(ValueError, match="row 7, column 3"):
         net.fit(x, y)
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "where"),
+    [
+        ("input_gradient.cu", "store(to, delta[i])", "store(to, Values{})", "the gradient by the inputs"),
+        ("row_backward.cu", "+ at, results[k])", "+ at, results[0])", "norms.0.scale"),
+    ],
+)
+def test_the_backward_pass_from_a_given_gradient_is_checked(machine, monkeypatch, file, right, wrong, where):
+    plant(monkeypatch, file, right, wrong)
+    net = gpubp.Network([20, 33, gpubp.LayerNorm(), 3], "tanh", device="cuda")
+    with pytest.warns(gpubp.FallbackWarning, match=where):
+        assert_carries_back_rightly(net)
+    assert net.plan == "array"
 
 
 def test_a_plan_that_crashes_the_gpu_is_left_out_of_the_next_run(machine, monkeypatch):
@@ -277,6 +302,16 @@ def test_sound_plans_pass_on_awkward_networks(cuda, seed):
     net = gpubp.Network(layers, precision=["bf16", "tf32"][seed % 2], device="cuda")
     net._engine.selector.doubted = "library"
     net.fit(*make_data(net, int(2 ** rng.uniform(0, 6))), 1)
+    assert net.plan == "library"
+
+
+@pytest.mark.parametrize("precision", ["bf16", "float32"])
+def test_sound_plans_pass_on_awkward_blocks(cuda, precision):
+    """Norms of one value and of two, whose gradients are 0 or mostly cancel."""
+    layers = [2, gpubp.Residual(3), 1, gpubp.LayerNorm(), 2, gpubp.Residual(1), gpubp.LayerNorm(), 2]
+    net = gpubp.Network(layers, precision=precision, device="cuda")
+    net._engine.selector.doubted = "library"
+    net.fit(*make_data(net, 9), 1)
     assert net.plan == "library"
 
 

@@ -43,6 +43,15 @@ def test_streamed_data_gives_the_resident_bits(cuda, monkeypatch, plan, precisio
     np.testing.assert_array_equal(streamed.predict(x), outputs)
 
 
+def test_a_streamed_backward_pass_comes_back_in_parts(cuda, monkeypatch):
+    net = on_plan("general", [20, 33, 3], cost="quadratic", precision="float64", capacity=16)
+    data = Data(*make_data(net, 50), scaling=np.full((2, 20), 0.5))
+    expected = net._engine.backward(data, True)
+    keep_on_the_host(monkeypatch)
+    monkeypatch.setattr(engine, "_HELD_OUTPUTS", 20 * 24)
+    assert_close(list(net._engine.backward(data, True)), list(expected), 1e-12)
+
+
 def test_data_larger_than_the_card_streams_with_no_flag(monkeypatch):
     monkeypatch.setattr(feed, "PIECE_BYTES", 1 << 15)
     with emulated(memory=1 << 20) as machine:

@@ -2,10 +2,11 @@
 //
 // Shapes    A row has WIDTH values, padded to PADDED. The formula has PARAMETERS vectors, and gives RESULTS rows.
 // Tile      LANES threads share a row, WIDE values at a time, and a block has 256 / LANES rows. Each thread keeps its
-//           first HELD packs in registers. Only a row that is longer than that is read again in each sweep.
+//           last HELD packs in registers. Only what comes before those, in a long row, is read again in each sweep.
 
 constexpr int SPAN = LANES * WIDE;  // the columns that a row's threads take at once
-static_assert(256 % LANES == 0 && PADDED % WIDE == 0, "rows must fill the block, and packs the row");
+constexpr int REREAD = ((PADDED + SPAN - 1) / SPAN - HELD) * SPAN;
+static_assert(256 % LANES == 0 && 0 <= REREAD && REREAD <= WIDTH, "rows must fill a block, and padding be held");
 
 // Reductions over a row's threads, which may be several warps. The whole block must call these.
 struct Lanes {};
@@ -50,21 +51,23 @@ struct HeldRow {
         UNROLL for (int p = 0; p < HELD; ++p) held[p] = column_of(p) < PADDED ? fetch(column_of(p)) : Piece{};
     }
 
-    static DEVICE int column_of(int p) { return p * SPAN + threadIdx.x % LANES * WIDE; }
+    static DEVICE int column_of(int p) { return REREAD + p * SPAN + threadIdx.x % LANES * WIDE; }
     DEVICE Piece fetch(int column) const { return Piece::fetch(operation, layer, start + column); }
 
+    // Calls visit(piece, column, how many of its values are not padding).
     template <class Visit>
     DEVICE void each_piece(Visit visit) const {
+        _Pragma("unroll 2") for (int first = 0; first != REREAD; first += SPAN) {
+            const int column = first + threadIdx.x % LANES * WIDE;
+            visit(fetch(column), column, WIDE);
+        }
         UNROLL for (int p = 0; p < HELD; ++p)
-            if (column_of(p) < PADDED) visit(held[p], column_of(p));
-        if constexpr (HELD * SPAN < PADDED)
-            _Pragma("unroll 2") for (int column = column_of(HELD); column < PADDED; column += SPAN)
-                visit(fetch(column), column);
+            if (column_of(p) < PADDED) visit(held[p], column_of(p), WIDTH == PADDED ? WIDE : WIDTH - column_of(p));
     }
 
-    // Calls visit(the formula's variables, i) for each value i of a piece, unless it is padding.
+    // Calls visit(the formula's variables, i) for each of a piece's first `count` values.
     template <class Visit>
-    DEVICE void each_value(const Piece& piece, int column, Visit visit) const {
+    DEVICE void each_value(const Piece& piece, int column, int count, Visit visit) const {
         Values packs[INPUTS + PARAMETERS];
         UNROLL for (int k = 0; k < INPUTS; ++k) packs[k] = piece.inputs[k];
         UNROLL for (int k = 0; k != PARAMETERS; ++k)
@@ -72,15 +75,15 @@ struct HeldRow {
         UNROLL for (int i = 0; i < WIDE; ++i) {
             real variables[INPUTS + PARAMETERS];
             UNROLL for (int k = 0; k < INPUTS + PARAMETERS; ++k) variables[k] = packs[k].at[i];
-            if (WIDTH == PADDED || column + i < WIDTH) visit(variables, i);
+            if (i < count) visit(variables, i);
         }
     }
 
     // A sweep for reductions, which has no results.
     template <class Visit>
     DEVICE void each(Visit visit) const {
-        each_piece([&](const Piece& piece, int column) {
-            each_value(piece, column, [&](const real* variables, int) { visit(variables, nullptr); });
+        each_piece([&](const Piece& piece, int column, int count) {
+            each_value(piece, column, count, [&](const real* variables, int) { visit(variables, nullptr); });
         });
     }
 
@@ -88,9 +91,9 @@ struct HeldRow {
     template <class Compute, class Emit>
     DEVICE void map(Compute compute, Emit emit) const {
         if (!live) return;
-        each_piece([&](const Piece& piece, int column) {
+        each_piece([&](const Piece& piece, int column, int count) {
             Values packs[RESULTS] = {};
-            each_value(piece, column, [&](const real* variables, int i) {
+            each_value(piece, column, count, [&](const real* variables, int i) {
                 real results[RESULTS];
                 compute(variables, results);
                 UNROLL for (int k = 0; k < RESULTS; ++k) packs[k].at[i] = results[k];
