@@ -175,7 +175,7 @@ _BY_FILE = {
          case("library, row operations in bf16")),
     ],
     "plans/walker.py": [
-        ("the last delta shares a buffer", "apart=(self._x, z, delta)", "apart=(self._x, z)", case("library, blocks")),
+        ("z shares a buffer with bf16 tensors", "{self._x, z, delta or z}", "{self._x, delta}", case("library, bf16")),
         ("parameters lie a padded row apart", "layout.length(first)", "padded(width)", case("library, blocks")),
     ],
     "plans/narrow.py": [

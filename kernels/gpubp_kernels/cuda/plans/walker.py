@@ -108,10 +108,10 @@ class Walker(Plan):
     def _allocate(self, recycle: bool) -> None:
         """a[0] is staged, z[L] is `real` whatever the operands are, and the padding of delta[L] is never written."""
         xp, capacity, (_, z, delta) = self.state.gpu.xp, self.work.capacity, self.output
-        for sharing in assign_buffers(self.stages, recycle, apart=(self._x, z, delta)):
+        for sharing in assign_buffers(self.stages, recycle, apart={self._x, z, delta or z}):
             if self._x not in sharing:
-                size, dtype = capacity * max(padded(each.width) for each in sharing), self.operand
-                memory = (xp.zeros if delta in sharing else xp.empty)(size, self.real if z in sharing else dtype)
+                size = capacity * max(padded(each.width) for each in sharing)
+                memory = (xp.zeros if delta in sharing else xp.empty)(size, self.real if z in sharing else self.operand)
                 for tensor in sharing:
                     self._buffers[tensor] = memory[: capacity * padded(tensor.width)].reshape(capacity, -1)
 
