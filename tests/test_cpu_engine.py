@@ -23,7 +23,7 @@ from systems import WINDOWS
 
 import gpubp
 from gpubp.training import loop
-from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, processor, rowwise, tiles
+from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, processor, rowwise, sparse_tiles, tiles
 from gpubp_kernels.cpu.host import Target
 from gpubp_kernels.cpu.vector import LONG
 
@@ -147,7 +147,9 @@ def test_kernels_compile_for_other_processors(machine):
     architecture = gpubp.Network([2, gpubp.Residual(2), 2], "gelu", device="cpu")._engine.architecture
     unit, norm = architecture.hidden[0].dropped, architecture.operations[0].formula
     kernels = {
-        **dict.fromkeys((tiles.dense, tiles.sparse, tiles.listed, tiles.count, tiles.transpose, tiles.add), ()),
+        **dict.fromkeys(
+            (tiles.dense, sparse_tiles.sparse, sparse_tiles.listed, tiles.count, tiles.transpose, tiles.add), ()
+        ),
         **dict.fromkeys((gather.shuffle, epilogues.measure, processor.set_mode, processor.relax), ()),
         gather.gather: (2, True),
         epilogues.activate: (unit, True, True),
@@ -171,7 +173,7 @@ def test_kernels_compile_for_other_processors(machine):
         passes.run(parsed, llvm.create_pass_builder(compiling, llvm.create_pipeline_tuning_options()))
         assembly = compiling.emit_assembly(parsed)
         assert "kernel:" in assembly
-        assert write not in (tiles.dense, tiles.sparse) or re.search(fma, assembly)
+        assert write not in (tiles.dense, sparse_tiles.sparse) or re.search(fma, assembly)
 
 
 def test_denormals_are_flushed_inside_a_call_only():

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpubp_kernels.cpu.machine import call, jit, job_at, plan_at, stage_at
+from gpubp_kernels.cpu.machine import call, inlined, jit, job_at, plan_at
 from gpubp_kernels.cpu.records import (
-    BLOCK_ROWS,
     DENSE_DEPTH,
     MASK_BITS,
-    PANEL_VECTORS,
-    STAGE,
     Slice,
     StageEntry,
     StepPlan,
@@ -18,7 +15,6 @@ from gpubp_kernels.cpu.records import (
 
 DENSE, SPARSE, LISTED = range(3)
 _SAMPLE_ROWS = 6
-_STAGE_BYTES = STAGE.itemsize
 
 
 class Matrix(NamedTuple):
@@ -48,11 +44,6 @@ class Region(NamedTuple):
 
 
 @jit
-def stage_of(plan: StepPlan, index: int) -> StageEntry:
-    return stage_at(plan.stages + index * _STAGE_BYTES)
-
-
-@jit
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
@@ -72,21 +63,23 @@ def panel_of(me: Slice, stage: StageEntry, column: int) -> tuple[int, int]:
 
 
 @jit
-def price(density: float, depth: int, vectors: int) -> float:
+def price(plan: StepPlan, density: float, depth: int, vectors: int) -> float:
     """What the sparse tile takes for each row and term, where the dense one takes `vectors`: about half cycles."""
+    if vectors <= plan.paired_vectors:
+        return density * max(vectors + 1 - density, 4) + (34 + 2 * vectors) / min(depth, MASK_BITS)
     return density * max(vectors + 1.3, 4.5) + (56 + 2 * vectors) / min(depth, MASK_BITS)
 
 
 @jit
 def density(me: Slice, a: int, a_row: int, rows: int, columns: int, depth: int, vectors: int) -> float:
     """The share of non-zeros in a sample of rows; or 1 where, at that depth and width, few zeros would not do."""
-    if price(0.15, depth, vectors) >= vectors:
+    if price(plan_at(me.plan), 0.15, depth, vectors) >= vectors:
         return 1.0
     sample = min(rows, _SAMPLE_ROWS)
     return float(call(plan_at(me.plan).count, (a, a_row * (rows // sample), sample, columns)) / (sample * columns))
 
 
-@jit
+@inlined
 def _transposed_weights(me: Slice, stage: StageEntry, first: int, count: int, column: int, vectors: int) -> int:
     """Rows `first` to `first + count` of W^T, from `column` on, as a panel in the slice's own memory."""
     plan = plan_at(me.plan)
@@ -109,18 +102,20 @@ def multiply(me: Slice, stage: StageEntry, matmul: Matmul, region: Region, out: 
     (kind, a, b, depth, start, packs_weights), (first, last, column, vectors) = matmul, region
     plan = plan_at(me.plan)
     sums_row, tile = vectors * plan.width, plan.sparse if kind == SPARSE else plan.dense
-    most = DENSE_DEPTH if kind == DENSE else MASK_BITS
+    room = plan.l2 // 4 if kind == DENSE else plan.l1 * 7 // 8
+    most = min(max(room // sums_row & -16, 16), DENSE_DEPTH if kind == DENSE else MASK_BITS)
     span = depth if kind == LISTED else even_size(depth, most, plan.lanes if a.column == plan.item else 1)
-    handful = (24 if kind == DENSE else 16) * (PANEL_VECTORS // vectors)  # rows of sums that fit L1 beside the panel
-    for top in range(first, last, BLOCK_ROWS):
-        bottom = min(top + BLOCK_ROWS, last)
+    handful = (24 if kind == DENSE else 16) * max(plan.l1 // (96 * sums_row), 1)  # rows of sums that stay in L1
+    for top in range(first, last, plan.block_rows):
+        bottom = min(top + plan.block_rows, last)
         for p in range(0, depth, span):
             terms, panel = min(span, depth - p), b.address + p * b.row
             closing = p + terms == depth
             if packs_weights:
                 panel = _transposed_weights(me, stage, p, terms, column, vectors)
-            for row in range(top, bottom, handful):
-                rows, left = min(handful, bottom - row), a.address + row * a.row + p * a.column
+            at_once = handful if closing or kind == DENSE else bottom - top
+            for row in range(top, bottom, at_once):
+                rows, left = min(at_once, bottom - row), a.address + row * a.row + p * a.column
                 sums = me.sums + (row - top) * sums_row if span < depth else me.sums
                 source, source_row = (sums, sums_row) if p else (start.address + row * start.row, start.row)
                 to, to_row = (out.address + row * out.row, out.row) if closing and not epilogue else (sums, sums_row)

@@ -6,6 +6,7 @@ or in a formula, and it trusts a damaged entry.
 """
 
 import ctypes
+import gc
 import hashlib
 import importlib
 import inspect
@@ -13,8 +14,8 @@ import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -88,12 +89,24 @@ def compiled(name: str, identity: str, source: Callable[[], Callable[[int], Any]
             if not (entry := _read(path)):
                 if (identity, name) == _LONGEST:
                     compiling.announce()
-                with compiling.timed():
+                with compiling.timed(), _without_garbage_collection():
                     entry = _compile(path, source())
             library, symbol = entry
             _libraries.append(library)
             _loaded[key] = library.get_pointer_to_function(symbol)
     return _loaded[key]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collecting among all that Numba keeps alive would take a tenth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def cache_directory() -> Path:

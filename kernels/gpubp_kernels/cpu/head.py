@@ -13,7 +13,7 @@ _COLUMN = variable("column")
 
 
 def output(k: Writer, formula: Expr, *, share: Value, stage: Value, first: Value, last: Value) -> None:
-    """a[L] = f(z[L]), into the caller's array."""
+    """a[L] = f(z[L]), into the caller's array if there is one."""
     (me, _, job), this = records_of(share), Record(STAGE, stage)
     order, z, stride, n_out, outputs = me.order, me.activations + this.a, this.row, this.n_out, job.outputs
 
@@ -21,8 +21,9 @@ def output(k: Writer, formula: Expr, *, share: Value, stage: Value, first: Value
         at = reduced(view, [formula], {Z: view.source(lambda i: z + i * stride, padded=True)})
         view.fill(lambda i: outputs + k.read(order + 8 * i, LONG) * (n_out * k.item), False, lambda j: at(formula, j))
 
-    for view in each_view(k, n_out, first, last):
-        write(view)
+    with k.when(outputs != 0):
+        for view in each_view(k, n_out, first, last):
+            write(view)
 
 
 def _is_right(head: Head) -> Expr:

@@ -10,18 +10,25 @@ import numpy as np
 from gpubp_kernels import counters
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import Data, Steps
-from gpubp_kernels.cpu import compiler, epilogues, gather, plan, processor, threads, tiles
+from gpubp_kernels.cpu import compiler, epilogues, gather, plan, processor, sparse_tiles, threads, tiles
 from gpubp_kernels.cpu.memory import PanelLayout, address
 from gpubp_kernels.cpu.records import DONE, JOB, SCAN
+from gpubp_kernels.cpu.staffing import Staffing
 from gpubp_kernels.cpu.table import JobKind, kernel
 from gpubp_kernels.cpu.workspace import Workspace
 
 ALL_PHASES = 1 << 62
 _WAKE_WORK = 1_000_000  # vector FMAs, about 0.1 ms: a shorter call is over before a sleeping thread could join it
 _CLOSE_SECONDS = 5e-4  # but if such calls follow each other this closely, it stays awake for them
+_SURE_WORK = 500_000  # for each slice of a step, about 50 us: more threads always gain
 _LONG_WORK = 500_000_000  # about 0.1 s on one core: Ctrl-C does not wait for the end of a longer step
 _ALWAYS: tuple[compiler.KernelWriter, ...] = (gather.shuffle, processor.set_mode, processor.relax)
-_MATMULS: tuple[compiler.KernelWriter, ...] = (tiles.dense, tiles.sparse, tiles.count, tiles.add)
+_MATMULS: tuple[compiler.KernelWriter, ...] = (
+    tiles.dense,
+    sparse_tiles.sparse,
+    tiles.count,
+    tiles.add,
+)
 
 
 class _JobFields(ctypes.Structure):
@@ -42,17 +49,21 @@ class Runner:
         self._link()
         self._row_work = plan.step_work(layout.architecture, 64, kind.task, layout.target.lanes) / 64
         self._long, self._is_shared, self._objectives = False, kind.choice.slices > 1, np.empty(0)
-        self._slices, self._last_began = address(self.memory.slices), 0.0
+        self._slices, self._last_began, self._staffing = address(self.memory.slices), 0.0, Staffing()
         self._phases_done = self.memory.slices.view(np.int64)[DONE // 8 :].data
         self._arrays: tuple[Any, ...] = ()
 
     def _link(self) -> None:
         """The kernels that are not a stage's own."""
         kind, target, links = self.kind, self.layout.target, self.memory.plan
-        listed = (tiles.listed,) * (kind.entries is not None)
+        listed = (sparse_tiles.listed,) * (kind.entries is not None)
         matmuls = _MATMULS + (tiles.transpose, epilogues.measure) * kind.goal.backward + listed
         for write in _ALWAYS + matmuls * (kind.task != SCAN):
             links[write.__name__] = kernel(write, target)
+        if kind.task != SCAN:
+            compiler.numba_function("matmuls", "join")  # now, so that other layer sizes will compile nothing
+        if kind.goal.backward:
+            links["finish"] = compiler.numba_function("stages", "finish_gradient")
         if kind.rule:
             links["update"] = kernel(epilogues.update, target, kind.rule)
 
@@ -113,10 +124,15 @@ class Runner:
             self._run_here()
 
     def _run_here(self) -> None:
-        if self.job.alone:
+        job, slices = self.job, self.kind.choice.slices
+        if job.alone:
             self._step(self._slices)
+        elif self._row_work * job.batch > _SURE_WORK * slices:
+            threads.run_together(self._slices, slices)
         else:
-            threads.run_together(self._slices, self.kind.choice.slices)
+            job.alone, began = self._staffing.alone, perf_counter()
+            self._step(self._slices) if job.alone else threads.run_together(self._slices, slices)
+            self._staffing.note(perf_counter() - began, job.steps * job.batch + 1)
 
     def run_again(self) -> int:
         """Run a job of one step afresh, on what its arrays hold now. Returns whether it failed."""

@@ -1,11 +1,11 @@
-"""The gather for sparse input: a chunk's non-zeros listed by row and by column, as `tiles.listed` reads them.
+"""The gather for sparse input: a chunk's non-zeros listed by row and by column, as `sparse_tiles.listed` reads them.
 
 If the rows go anywhere but into a matmul, they are made dense instead.
 """
 
 from __future__ import annotations
 
-from gpubp_kernels.cpu.machine import jit, job_at, plan_at, read, read_word, slice_at, stage_at, write, write_word
+from gpubp_kernels.cpu.machine import jit, job_at, plan_at, read, read_word, stage_call, write, write_word
 from gpubp_kernels.cpu.records import GRADIENT, Job
 
 
@@ -16,7 +16,7 @@ def _index(job: Job, array: int, position: int) -> int:
 
 def expand_entries(arguments: int) -> int:
     """Called as `list_entries` is."""
-    me, stage, rows = slice_at(read(arguments)), stage_at(read(arguments + 8)), read(arguments + 24)
+    me, stage, _, rows = stage_call(arguments)
     plan = plan_at(me.plan)
     job = job_at(plan.job)
     for i in range(rows):
@@ -33,7 +33,7 @@ def expand_entries(arguments: int) -> int:
 
 def list_entries(arguments: int) -> int:
     """Called as `gather.gather` is, but on all of a chunk's rows."""
-    me, stage, rows = slice_at(read(arguments)), stage_at(read(arguments + 8)), read(arguments + 24)
+    me, stage, _, rows = stage_call(arguments)
     plan, base = plan_at(me.plan), me.activations
     job, by_row, entry = job_at(plan.job), base + stage.a, base + plan.entries
     for i in range(rows):

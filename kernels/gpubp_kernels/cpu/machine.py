@@ -1,4 +1,6 @@
-"""What Numba lacks for the step: records and calls by address, atomics, and the processor's modes."""
+"""What Numba lacks for the step: records and calls by address, and atomics."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ from gpubp_kernels.cpu.vector import DOUBLE, LONG, WORD
 
 F = TypeVar("F", bound=Callable[..., Any])
 INT = numba.int64
+_STAGE_BYTES = STAGE.itemsize
 _ENTRY = ir.FunctionType(LONG, [LONG])
 
 
@@ -32,6 +35,14 @@ def jit(function: F) -> F:
 
     signature = tuple(type_of(kind) for name, kind in function.__annotations__.items() if name != "return")
     return numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)  # type: ignore[no-any-return]
+
+
+def inlined(function: F) -> F:
+    """For a function with one caller, or a tiny one. Numba optimises all that a function calls again with it.
+
+    So each level of calls costs compile time, which is also why the step calls its stages by address.
+    """
+    return numba.njit(inline="always", **OPTIONS)(function)  # type: ignore[no-any-return]
 
 
 def _primitive(result: Any, n_arguments: int, write: Callable[..., Any], last: Any = INT) -> Callable[..., Any]:
@@ -91,3 +102,14 @@ def call(typing_context: Any, kernel: Any, arguments: Any) -> Any:
         return builder.call(_at(builder, values[0], _ENTRY), [builder.ptrtoint(block, LONG)])
 
     return INT(INT, arguments), generate
+
+
+@jit
+def stage_of(plan: StepPlan, index: int) -> StageEntry:
+    return stage_at(plan.stages + index * _STAGE_BYTES)
+
+
+@inlined
+def stage_call(arguments: int) -> tuple[Slice, StageEntry, int, int]:
+    """What `StageEntry.run` is called with: the slice, the stage, and the first and last of this member's rows."""
+    return slice_at(read(arguments)), stage_at(read(arguments + 8)), read(arguments + 16), read(arguments + 24)

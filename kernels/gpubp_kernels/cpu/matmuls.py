@@ -24,8 +24,8 @@ from gpubp_kernels.cpu.blocks import (
     panel_of,
     price,
 )
-from gpubp_kernels.cpu.machine import call, jit, plan_at
-from gpubp_kernels.cpu.records import PANEL_VECTORS, Slice, StageEntry
+from gpubp_kernels.cpu.machine import call, inlined, jit, plan_at, stage_call
+from gpubp_kernels.cpu.records import Slice, StageEntry
 
 _FLIP_PRICE = 12  # to transpose a vector of the gradient and pass it on, in the units of `price`
 
@@ -53,10 +53,10 @@ def my_weight_rows(me: Slice, stage: StageEntry, column: int) -> tuple[int, int,
     return first, min(last, stage.n_in), first < last >= stage.n_in
 
 
-@jit
-def forward(me: Slice, stage: StageEntry, rows: int) -> None:
+def forward(arguments: int) -> int:
     """If the layer's inputs are split among the thread group, each member makes a partial sum for `join`."""
-    plan, base = plan_at(me.plan), me.activations
+    me, stage, _, _ = stage_call(arguments)
+    plan, base, rows = plan_at(me.plan), me.activations, me.rows
     begin, end = (me.first_input, me.last_input) if stage.partial else (0, stage.n_in)
     a = Matrix(base + stage.left + begin * plan.item, stage.left_row, plan.item)
     a = Matrix(base + stage.left, 8, 0) if stage.listed else a
@@ -71,15 +71,16 @@ def forward(me: Slice, stage: StageEntry, rows: int) -> None:
             kind = LISTED
             if not stage.listed:
                 found = density(me, a.address + first * a.row, a.row, last - first, end - begin, end - begin, vectors)
-                kind = SPARSE if price(found, end - begin, vectors) < vectors else DENSE
+                kind = SPARSE if price(plan, found, end - begin, vectors) < vectors else DENSE
             out, epilogue = Matrix(z + column * plan.item, stage.row, 0), 0 if stage.partial else stage.kernel
             matmul = Matmul(kind, left=a, right=w, depth=end - begin, start=biases, packs_weights=False)
             multiply(me, stage, matmul, Region(first, last, column, vectors), out, epilogue)
+    return 0
 
 
-@jit
-def join(me: Slice, stage: StageEntry, first: int, last: int) -> None:
+def join(arguments: int) -> int:
     """Finish some rows of a layer from the members' partial sums."""
+    me, stage, first, last = stage_call(arguments)
     plan = plan_at(me.plan)
     for column in range(0, stage.n_out, stage.panel):
         vectors = panel_of(me, stage, column)[1]
@@ -91,11 +92,13 @@ def join(me: Slice, stage: StageEntry, first: int, last: int) -> None:
             if stage.kernel:
                 call(stage.kernel, (me, stage, out, row, rows, column, vectors))
 
+    return 0
 
-@jit
-def backward(me: Slice, stage: StageEntry, rows: int) -> None:
+
+def backward(arguments: int) -> int:
     """The sums start from the delta of any skip."""
-    plan, depth = plan_at(me.plan), stage.n_in
+    me, stage, _, _ = stage_call(arguments)
+    plan, depth, rows = plan_at(me.plan), stage.n_in, me.rows
     a, zeros = Matrix(me.activations + stage.left, stage.left_row, plan.item), Matrix(plan.zeros, 0, 0)
     for column in range(0, stage.n_out, stage.panel):
         first, last = my_rows(me, stage, column, rows, 1)
@@ -103,22 +106,24 @@ def backward(me: Slice, stage: StageEntry, rows: int) -> None:
             vectors = panel_of(me, stage, column)[1]
             found = density(me, a.address + first * a.row, a.row, last - first, depth, depth, vectors)
             kind, w = (
-                SPARSE if price(found, depth, vectors) < vectors else DENSE,
+                SPARSE if price(plan, found, depth, vectors) < vectors else DENSE,
                 Matrix(me.packed, vectors * plan.width, 0),
             )
             start = Matrix(me.activations + stage.skip + column * plan.item, stage.row, 0) if stage.skip else zeros
             matmul = Matmul(kind, left=a, right=w, depth=depth, start=start, packs_weights=True)
             multiply(me, stage, matmul, Region(first, last, column, vectors), zeros, stage.kernel)
 
+    return 0
 
-@jit
+
+@inlined
 def _outer_transposed(
     me: Slice, stage: StageEntry, rows: int, region: Region, stored: int, adding: bool, update: int
 ) -> None:
     """`outer` for one region of the weights, as (delta^T a_in)^T."""
     plan, (first, last, column, vectors) = plan_at(me.plan), region
     delta = Matrix(me.activations + stage.delta + column * plan.item, plan.item, stage.row)
-    size, w_row = even_size(last - first, PANEL_VECTORS * plan.lanes, plan.lanes), vectors * plan.width
+    size, w_row = even_size(last - first, plan.panel_vectors * plan.lanes, plan.lanes), vectors * plan.width
     for top in range(first, last, size):
         across = ceil_div(min(size, last - top), plan.lanes)
         a_in = Matrix(me.activations + stage.left + top * plan.item, stage.left_row, 0)
@@ -135,7 +140,7 @@ def _outer_transposed(
                 call(update, (me, stage, me.packed, row, count, column, vectors))
 
 
-@jit
+@inlined
 def _outer_weights(
     me: Slice, stage: StageEntry, rows: int, region: Region, out: Matrix, adding: bool, update: int
 ) -> None:
@@ -147,11 +152,11 @@ def _outer_weights(
         kind, a = LISTED, Matrix(a.address + 8 * (plan.chunk + 1), 8, 0)
     else:
         found = density(me, a.address + first * a.row, a.column, rows, last - first, rows, vectors)
-        straight = price(found, rows, vectors)
+        straight = price(plan, found, rows, vectors)
         kind = SPARSE if straight < vectors else DENSE
-        across = ceil_div(min(even_size(last - first, PANEL_VECTORS * plan.lanes, 1), last - first), plan.lanes)
+        across = ceil_div(min(even_size(last - first, plan.panel_vectors * plan.lanes, 1), last - first), plan.lanes)
         found = density(me, delta.address, delta.row, rows, vectors * plan.lanes, rows, across)
-        flipped = price(found, rows, across)
+        flipped = price(plan, found, rows, across)
         flipped = (flipped + _FLIP_PRICE * across / rows) * ceil_div(last - first, across * plan.lanes) * plan.lanes
         if flipped * vectors < min(straight, vectors) * (last - first):
             _outer_transposed(me, stage, rows, region, out.address, adding, update)
@@ -160,10 +165,10 @@ def _outer_weights(
     multiply(me, stage, Matmul(kind, a, delta, depth=rows, start=start, packs_weights=False), region, out, update)
 
 
-@jit
-def outer(me: Slice, stage: StageEntry, rows: int, adding: bool, update: int) -> None:
+def outer(arguments: int) -> int:
     """A chunk's gradient, added to the slice's stored one if `adding`, and left there unless `update` takes it."""
-    plan = plan_at(me.plan)
+    me, stage, _, _ = stage_call(arguments)
+    plan, rows, adding, update = plan_at(me.plan), me.rows, me.adding != 0, me.update
     for column in range(0, stage.n_out, stage.panel):
         first, last, with_biases = my_weight_rows(me, stage, column)
         offset, vectors = panel_of(me, stage, column)
@@ -176,3 +181,4 @@ def outer(me: Slice, stage: StageEntry, rows: int, adding: bool, update: int) ->
             start = out if adding else Matrix(plan.zeros, 0, 0)
             matmul = Matmul(kind, left=ones, right=delta, depth=rows, start=start, packs_weights=False)
             multiply(me, stage, matmul, Region(last, last + 1, column, vectors), out, update)
+    return 0

@@ -9,7 +9,6 @@ from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.cpu.host import Target
 from gpubp_kernels.cpu.plan import panel_columns, round_up
-from gpubp_kernels.cpu.records import PANEL_VECTORS
 from gpubp_kernels.cpu.vector import LINE
 
 PAGE = 4096
@@ -37,12 +36,12 @@ class PanelLayout:
 
     def __init__(self, architecture: Architecture, target: Target) -> None:
         self.architecture, self.target = architecture, target
-        self.panels = [panel_columns(block.n_out, target.lanes) for block in architecture.blocks]
+        self.panels = [panel_columns(block.n_out, target) for block in architecture.blocks]
         sizes = [(block.n_in + 1) * round_up(block.n_out, target.lanes) for block in architecture.blocks]
         self.starts = [0, *np.cumsum(sizes).tolist()]
         # Transposing reads whole squares, past the last row. Slots are set apart within a page, since loads wait
         # for earlier stores whose addresses agree in the low 12 bits.
-        end = self.starts[-1] * target.item + target.lanes * PANEL_VECTORS * target.vector_bytes
+        end = self.starts[-1] * target.item + target.lanes * target.panel_vectors * target.vector_bytes
         self.slot_bytes = round_up(end, PAGE) + 20 * LINE
 
     def allocate(self, slots: int) -> HostArray:

@@ -6,21 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.cpu.host import Target
-from gpubp_kernels.cpu.records import (
-    BLOCK_ROWS,
-    COST,
-    DELTA,
-    FORWARD,
-    GATHER,
-    JOIN,
-    MATMUL,
-    OUTER,
-    OUTPUT,
-    PANEL_VECTORS,
-    ROWS,
-    SCAN,
-    TRAIN,
-)
+from gpubp_kernels.cpu.records import FORWARD, SCAN, TRAIN
 from gpubp_kernels.lowering import (
     DenseBackward,
     DenseForward,
@@ -33,12 +19,18 @@ from gpubp_kernels.lowering import (
 )
 
 MAX_THREADS = 256
-_CACHE_BYTES = 1 << 19  # of L2 for a chunk's activations
-_BUFFER_BYTES = 1 << 26  # for them at most, unless the layers are enormously wide
+_BUFFER_BYTES = 1 << 26  # for a chunk's activations at most, unless the layers are enormously wide
 _SLICE_WORK = 16_000  # vector FMAs, about 2 us: a smaller share of a step is not worth a thread
 _BARRIER_VALUES = 2000  # a barrier takes about as long as moving this many values between cores
 
 Split = Literal["rows", "panels", "inputs", "stages"]
+Kind = Literal["gather", "forward", "join", "rows", "cost", "output", "backward", "outer"]  # of stage
+_KINDS: dict[type, Kind] = {
+    DenseForward: "forward",
+    OutputAndCost: "cost",
+    DenseBackward: "backward",
+    OuterProduct: "outer",
+}
 
 
 class Choice(NamedTuple):
@@ -55,10 +47,10 @@ def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def panel_columns(n_out: int, lanes: int) -> int:
+def panel_columns(n_out: int, target: Target) -> int:
     """The width of the fewest, most nearly equal panels."""
-    vectors = -(-n_out // lanes)
-    return lanes * -(-vectors // -(-vectors // PANEL_VECTORS))
+    vectors = -(-n_out // target.lanes)
+    return target.lanes * -(-vectors // -(-vectors // target.panel_vectors))
 
 
 def _matrices(architecture: Architecture) -> list[tuple[int, int]]:
@@ -77,28 +69,30 @@ def useful_threads(architecture: Architecture, rows: int, task: int, lanes: int)
     return min(max(step_work(architecture, rows, task, lanes) // _SLICE_WORK, 1), MAX_THREADS)
 
 
-def stages_of(architecture: Architecture, goal: Goal, split: Split) -> list[tuple[int, Stage]]:
+def stages_of(architecture: Architecture, goal: Goal, split: Split) -> list[tuple[Kind, Stage]]:
     """A chunk's stages with their kinds. The gather, a join and the outputs repeat the lowered stage beside them."""
-    kinds: dict[type, int] = {DenseForward: MATMUL, OutputAndCost: COST, DenseBackward: DELTA, OuterProduct: OUTER}
     lowered = lower(architecture, goal)
-    first, *others = ((kinds.get(type(stage), ROWS), stage) for stage in lowered)
-    join, output = [(JOIN, lowered[0])] * (split == "inputs"), [(OUTPUT, lowered[-1])] * (not goal.backward)
-    return [(GATHER, lowered[0]), first, *join, *others, *output]
+    stages = [(_KINDS.get(type(stage), "rows"), stage) for stage in lowered]
+    if split == "inputs":
+        stages.insert(1, ("join", lowered[0]))
+    if not goal.backward:
+        stages.append(("output", lowered[-1]))
+    return [("gather", lowered[0]), *stages]
 
 
-def cuts(stages: Sequence[tuple[int, Stage]], split: Split, lanes: int, sparse: bool) -> list[int]:
+def cuts(stages: Sequence[tuple[Kind, Stage]], split: Split, target: Target, sparse: bool) -> list[int]:
     """The stages at which a chunk's phases begin, and the end of the last.
 
     A thread group needs no barrier between two stages in which each member keeps to the same rows, or to the same
     inputs, or to its own part of the gradient. None stands for a stage shared in any other way.
     """
 
-    def sharing(position: int, kind: int, stage: Stage) -> str | None:
+    def sharing(position: int, kind: Kind, stage: Stage) -> str | None:
         if split == "inputs" and position < 2:
             return "inputs"
-        if kind in (MATMUL, DELTA):
-            return "rows" if result_of(stage).width <= PANEL_VECTORS * lanes else None
-        return "gradient" if kind == OUTER else None if kind == GATHER and sparse else "rows"
+        if kind in ("forward", "backward"):
+            return "rows" if result_of(stage).width <= target.panel_vectors * target.lanes else None
+        return "gradient" if kind == "outer" else None if kind == "gather" and sparse else "rows"
 
     if split in ("rows", "stages"):
         return [0, len(stages)] if split == "rows" else list(range(len(stages) + 1))
@@ -111,15 +105,15 @@ def _weights(architecture: Architecture, lanes: int) -> list[int]:
 
 
 def _is_large(architecture: Architecture, target: Target) -> bool:
-    return sum(_weights(architecture, target.lanes)) * target.item > _CACHE_BYTES
+    return sum(_weights(architecture, target.lanes)) * target.item > target.l2 // 2
 
 
 def _chunk(architecture: Architecture, task: int, target: Target) -> int:
     """Rows whose activations stay in L2; or, if the weights do not, many rows to share each pass over them."""
     row = sum(architecture.sizes) * target.item * (2 if task > FORWARD else 1)
     if _is_large(architecture, target):
-        return min(max(_BUFFER_BYTES // row, 16), BLOCK_ROWS)
-    return min(max(_CACHE_BYTES // row // 64, 2) * 64, 256)
+        return min(max(_BUFFER_BYTES // row, 16), target.block_rows)
+    return min(max(target.l2 // 2 // row // 64, 2) * 64, 256)
 
 
 def _room(rows: int, most: int) -> int:
@@ -132,20 +126,20 @@ def _traffic(architecture: Architecture, rows: int, task: int, slices: int, spli
     weights, backward = _weights(architecture, target.lanes), task > FORWARD
     if split == "rows":  # weights out and gradients back; and for each chunk, what does not stay in L2
         idle = max(slices / rows - 1, 0) * sum(weights)
-        far = _is_large(architecture, target) * sum(weights) * -(-rows // (slices * BLOCK_ROWS))
+        far = _is_large(architecture, target) * sum(weights) * -(-rows // (slices * target.block_rows))
         return idle + (4 * far + 2 * sum(weights) + 2 * _BARRIER_VALUES if backward else far / 4)
     moved = [
         (w + rows * (n_in + n_out)) * backward
-        if n_out <= PANEL_VECTORS * target.lanes
+        if n_out <= target.panel_vectors * target.lanes
         else rows * n_in + (rows * n_out + w / 2) * backward
         for w, (n_in, n_out) in zip(weights, _matrices(architecture), strict=True)
     ]
     n_in, n_out = _matrices(architecture)[0]
     if split == "inputs":  # partial sums are written, sent and added; deltas come back
         moved[0] = rows * n_out * (3 + backward)
-    elif n_out > PANEL_VECTORS * target.lanes:  # no delta passes through the first layer
+    elif n_out > target.panel_vectors * target.lanes:  # no delta passes through the first layer
         moved[0] = rows * n_in
-    phases = len(cuts(stages_of(architecture, Goal(backward), split), split, target.lanes, False)) - 1
+    phases = len(cuts(stages_of(architecture, Goal(backward), split), split, target, False)) - 1
     barriers = phases * -(-rows // _chunk(architecture, task, target))
     return barriers * _BARRIER_VALUES + sum(moved)
 
@@ -160,7 +154,7 @@ def choose(architecture: Architecture, rows: int, task: int, slices: int, target
     chunk = _chunk(architecture, task, target)
     if split == "rows":
         return Choice(min(slices, rows), split, _room(-(-rows // min(slices, rows)), chunk))
-    return Choice(slices, split, _room(rows, min(2 * chunk, BLOCK_ROWS) * max(1, slices // 4)))  # caches add up
+    return Choice(slices, split, _room(rows, min(2 * chunk, target.block_rows) * max(1, slices // 4)))  # caches add up
 
 
 def in_stages(architecture: Architecture, rows: int, slices: int, target: Target) -> Choice:

@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-PANEL_VECTORS = 8  # the widest panel: 8 sums keep two FMA units of latency 4 busy on a single row
-MASK_BITS = 64  # the terms of a sum that one mask of non-zeros covers, and so the depth of a panel in L1
-DENSE_DEPTH = 256  # the depth of a panel in L2, for the dense tile, which loads far less for each FMA
+MASK_BITS = 64  # the terms of a sum that one mask of non-zeros covers, and so the most depth of a panel in L1
+DENSE_DEPTH = 256  # the most depth of a panel in L2, for the dense tile, which loads far less for each FMA
 AHEAD_ROWS = 16  # the most by which the gather's prefetching leads its copying
-BLOCK_ROWS = 512  # the most rows that pass over a panel before the next is taken up
 
 SCAN, FORWARD, GRADIENT, TRAIN = range(4)  # how far a job goes
-GATHER, MATMUL, JOIN, ROWS, OUTPUT, COST, DELTA, OUTER = range(8)  # the kinds of stage
 EMPTY, ASLEEP, BUSY = range(3)  # a helper's mailbox
 
 
@@ -73,6 +70,7 @@ class StepPlan:
     job: int
     stages: int
     n_stages: int
+    n_blocks: int  # going backward, the last so many stages each make a block's gradient
     slices: int
     n_slices: int
     grouped: int
@@ -80,6 +78,11 @@ class StepPlan:
     item: int
     lanes: int
     width: int  # of a vector
+    panel_vectors: int  # these five are `host.Target`'s
+    paired_vectors: int
+    block_rows: int
+    l1: int
+    l2: int
     cuts: int  # `plan.cuts`
     n_cuts: int
     parameters: int  # slot 0
@@ -97,6 +100,7 @@ class StepPlan:
     measure: int
     shuffle: int
     update: int
+    finish: int  # `stages.finish_gradient`
     set_mode: int
     relax: int
     sleep: int  # the operating system's yield
@@ -109,8 +113,8 @@ class StageEntry:
     last. Tensors are offsets in a slice's activations, where 0 stands for none.
     """
 
-    kind: int
-    kernel: int  # a matmul's epilogue, or all that any other stage does
+    run: int  # the function or kernel that does a member's part of it, if there is anything to do
+    kernel: int  # the gather's, or a matmul's epilogue
     n_in: int  # the width of `left`
     n_out: int  # of the result, or of `delta` for a gradient
     panel: int  # of the result
@@ -143,13 +147,17 @@ class Slice:
     last_input: int
     activations: int  # shared in a thread group
     gradient: int  # likewise
-    sums: int  # (BLOCK_ROWS, a panel)
-    packed: int  # (MASK_BITS, a panel), transposed
+    sums: int  # (block_rows, a panel)
+    packed: int  # (DENSE_DEPTH, a panel), transposed
     order: int  # the numbers of the chunk's rows, and then of the next few
     step: int
     epoch: int  # the step's, and its position in that epoch's order
     start: int
     position: int  # of the chunk's first row in its batch
+    rows: int  # of the chunk
+    following: int  # the next chunk's position in the epoch's order
+    adding: int  # whether an earlier chunk has left a gradient
+    update: int  # the kernel that takes this chunk's gradient, or 0 to store it
     penalty: float
     factor: float  # by which clipping multiplies the gradient
     cost: float  # this step's sums
@@ -175,7 +183,7 @@ def _layout(record: type, size: int = 0) -> np.dtype[Any]:
     return np.dtype({"names": names, "formats": formats, "itemsize": size or 8 * len(names)}, align=True)
 
 
-SLICE_BYTES = 384
+SLICE_BYTES = 512
 JOB, PLAN, STAGE, SLICE, THREAD_POOL = (
     _layout(Job),
     _layout(StepPlan),
@@ -184,5 +192,6 @@ JOB, PLAN, STAGE, SLICE, THREAD_POOL = (
     _layout(ThreadPool),
 )
 TAKEN_ROWS = 8 * list(Job.__annotations__).index("taken_rows")
-# Behind a slice, on a cache line of their own: the last phase of it that a thread has claimed, and the last one done.
-CLAIMED, DONE = 256, 264
+# Behind a slice, the last phase of it that a thread has claimed, and the last one done. Each has a pair of cache lines,
+# so that those who wait for the one do not take the other from its owner.
+CLAIMED, DONE = 256, 384

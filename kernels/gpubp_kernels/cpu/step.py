@@ -1,6 +1,6 @@
 """Many steps in one call, on any number of threads.
 
-A step is a few phases, each cut into slices. In a thread group, the slices share each of a chunk's `stages`, and a
+A step is a few phases, each cut into slices. In a thread group, the slices share each of a chunk's stages, and a
 phase ends wherever one needs what another wrote. Otherwise each slice takes rows of its own through all the stages in
 one phase, and their gradients are then combined.
 
@@ -18,6 +18,7 @@ from gpubp_kernels.cpu.machine import (
     acquire,
     advance,
     call,
+    inlined,
     jit,
     job_at,
     plan_at,
@@ -26,16 +27,33 @@ from gpubp_kernels.cpu.machine import (
     release,
     replace,
     slice_at,
+    stage_of,
     write_real,
 )
 from gpubp_kernels.cpu.processor import FLUSHING
 from gpubp_kernels.cpu.records import CLAIMED, DONE, FORWARD, SLICE_BYTES, TAKEN_ROWS, TRAIN, Slice
-from gpubp_kernels.cpu.stages import finish_gradient, run_stage
 
 _SPINS = 64  # a microsecond or two, before a waiting thread looks for work and then offers its core to others
 
 
 @jit
+def _run_stages(me: Slice, part: int) -> None:
+    """The chunk's stages from one cut to the next."""
+    plan = plan_at(me.plan)
+    job, first, last = job_at(plan.job), 0, me.rows
+    if me.members > 1:
+        first, last = me.rows * me.member // me.members, me.rows * (me.member + 1) // me.members
+    if part == 0 and job.cancelled:
+        job.stop = me.step
+    for index in range(read(plan.cuts + 8 * part), read(plan.cuts + 8 * part + 8)):
+        stage = stage_of(plan, index)
+        if stage.run and me.step < job.stop:
+            call(stage.run, (me, stage, first, last))
+            if job.task == TRAIN and not math.isfinite(me.cost):
+                job.stop, job.failed = me.step, 1
+
+
+@inlined
 def _run_phase(me: Slice, step: int, epoch: int, start: int, phase: int, rows: int, passes: int, phases: int) -> None:
     """The first `passes` of a step's phases take its rows through the stages; any others finish a stored gradient."""
     plan = plan_at(me.plan)
@@ -48,8 +66,8 @@ def _run_phase(me: Slice, step: int, epoch: int, start: int, phase: int, rows: i
     if job.task == FORWARD and not (job.y or plan.grouped):  # with nothing to sum, a faster core may take more chunks
         me.position = advance(plan.job + TAKEN_ROWS, plan.chunk)
         while me.position < rows:
-            for stage in range(read(plan.cuts + 8)):
-                run_stage(me, stage, min(plan.chunk, rows - me.position), rows, False, 0)
+            me.rows, me.following = min(plan.chunk, rows - me.position), rows
+            _run_stages(me, 0)
             me.position = advance(plan.job + TAKEN_ROWS, plan.chunk)
     elif phase < passes:
         begin = 0 if plan.grouped else me.index * each
@@ -57,10 +75,10 @@ def _run_phase(me: Slice, step: int, epoch: int, start: int, phase: int, rows: i
         chunk, part = divmod(phase, plan.n_cuts)
         for position in range(begin + chunk * size, chunk * size + 1 if plan.grouped else end, size):
             me.position, closing = position, position + size >= end
-            following = start + (job.batch + begin if closing else position + size)
-            update = plan.update if closing and phases == passes else 0
-            for stage in range(read(plan.cuts + 8 * part), read(plan.cuts + 8 * part + 8)):
-                run_stage(me, stage, min(size, end - position), following, position > begin, update)
+            me.rows, me.adding = min(size, end - position), position > begin
+            me.following = start + (job.batch + begin if closing else position + size)
+            me.update = plan.update if closing and phases == passes else 0
+            _run_stages(me, part)
     else:
         measuring, parts = phase < phases - 1, 1 if plan.grouped or phase > passes else ceil_div(rows, each)
         if measuring:
@@ -70,7 +88,7 @@ def _run_phase(me: Slice, step: int, epoch: int, start: int, phase: int, rows: i
             for index in range(plan.n_slices):
                 norm += slice_at(plan.slices + index * SLICE_BYTES).norm
             me.factor = min(1.0, job.clip / (math.sqrt(norm) + CLIP_EPSILON))
-        finish_gradient(me, parts, measuring, 0 if measuring else plan.update)
+        call(plan.finish, (me, parts, 0 if measuring else plan.update))
     if phase == phases - 1:
         objective = read_real(job.factors + 16 * step) * me.cost + me.penalty / 2 * me.squares
         if me.not_finite:

@@ -10,7 +10,7 @@ from gpubp_kernels.architecture import Block
 from gpubp_kernels.cpu import compiler, epilogues, gather, head, memory, plan, rowwise
 from gpubp_kernels.cpu.memory import PanelLayout, address
 from gpubp_kernels.cpu.plan import round_up
-from gpubp_kernels.cpu.records import GATHER, OUTPUT, SCAN, STAGE
+from gpubp_kernels.cpu.records import SCAN, STAGE
 from gpubp_kernels.cpu.vector import LINE
 from gpubp_kernels.formulas import UpdateRule
 from gpubp_kernels.lowering import (
@@ -31,6 +31,7 @@ from gpubp_kernels.lowering import (
 )
 
 kernel = lru_cache(maxsize=1024)(compiler.kernel)
+_MATMULS = "forward", "join", "backward", "outer"  # the functions of `matmuls`
 _IDENTITY = formulas.unit(formulas.Z)
 
 
@@ -73,9 +74,11 @@ class StageTable:
         self._partial = self._reserve(slices * chunk * self._row(result_of(self.stages[0][1]))) * (split == "inputs")
         self.entries = memory.allocate(len(self.stages), STAGE)
         for entry, (stage_kind, stage) in zip(self.entries, self.stages, strict=True):
-            result = x if stage_kind == GATHER else result_of(stage)
-            entry["kind"], entry["n_out"], entry["row"] = stage_kind, result.width, self._row(result)
-            entry["panel"] = plan.panel_columns(result.width, layout.target.lanes)
+            result = x if stage_kind == "gather" else result_of(stage)
+            entry["n_out"], entry["row"] = result.width, self._row(result)
+            entry["panel"] = plan.panel_columns(result.width, layout.target)
+            if stage_kind in _MATMULS:
+                entry["run"] = compiler.numba_function("matmuls", stage_kind)
             for name, value in self._fields(stage_kind, stage).items():
                 entry[name] = value
 
@@ -97,10 +100,15 @@ class StageTable:
             linked = self._link(gather.gather, kind.x_item, kind.scaled)
         else:
             linked = compiler.numba_function("lists", "list_entries" if self._listed else "expand_entries")
-        return {"kernel": linked, "a": self._offsets[self._x], "partial": self._partial}
+        return {
+            "run": compiler.numba_function("stages", "gather"),
+            "kernel": linked,
+            "a": self._offsets[self._x],
+            "partial": self._partial,
+        }
 
-    def _fields(self, stage_kind: int, stage: Stage) -> dict[str, Any]:
-        if stage_kind == GATHER:
+    def _fields(self, stage_kind: plan.Kind, stage: Stage) -> dict[str, Any]:
+        if stage_kind == "gather":
             return self._gather()
         at, link = self._offsets, self._link
         match stage:
@@ -110,25 +118,25 @@ class StageTable:
                 own = {"kernel": activate, "a": at[a], "kept": at[slope], "skip": at[skip]}
                 return own | self._operands(block, a_in) | _dropout(hidden)
             case RowForward(formula, blocks, a_in, a):
-                own = {"kernel": link(rowwise.row_forward, formula), "a": at[a]}
+                own = {"run": link(rowwise.row_forward, formula), "a": at[a]}
                 return own | self._operands(blocks[0] if blocks else None, a_in)
             case OutputAndCost(last, z, delta):
-                if stage_kind == OUTPUT:
-                    return {"kernel": link(head.output, last.output), "a": at[z]}
+                if stage_kind == "output":
+                    return {"run": link(head.output, last.output), "a": at[z]}
                 cost = link(head.cost, last, bool(delta), self._kind.y_ndim == 1) if self._kind.y_ndim else 0
-                return {"kernel": cost, "a": at[z], "delta": at[delta]}
+                return {"run": cost, "a": at[z], "delta": at[delta]}
             case DenseBackward(block, above, then):
                 own = {"kernel": link(epilogues.hadamard, then.hidden.unit if then.hidden else _IDENTITY)}
                 return own | self._operands(block, above) | self._hadamard(then)
             case RowBackward(formula, blocks, a_in, above, terms, then):
                 self._terms.append(np.array([at[term] for term in terms if term], np.int64))
                 backward = link(rowwise.row_backward, formula, then.hidden and then.hidden.unit, bool(then.skip))
-                own = {"kernel": backward, "above": at[above], "terms": address(self._terms[-1])}
+                own = {"run": backward, "above": at[above], "terms": address(self._terms[-1])}
                 return own | self._operands(blocks[0] if blocks else None, a_in) | self._hadamard(then)
             case OuterProduct(block, delta, a_in):
                 return {"delta": at[delta]} | self._operands(block, a_in)
             case InputGradient(delta):
-                return {"kernel": link(rowwise.input_gradient), "delta": at[delta]}
+                return {"run": link(rowwise.input_gradient), "delta": at[delta]}
 
     def _operands(self, block: Block | None, left: Tensor | None) -> dict[str, Any]:
         fields, layout = {}, self._layout

@@ -8,7 +8,7 @@ from gpubp_kernels.backend import HostArray
 from gpubp_kernels.cpu import memory
 from gpubp_kernels.cpu.memory import PAGE, PanelLayout, address
 from gpubp_kernels.cpu.plan import cuts, round_up
-from gpubp_kernels.cpu.records import AHEAD_ROWS, BLOCK_ROWS, DENSE_DEPTH, JOB, MASK_BITS, PANEL_VECTORS, PLAN, SLICE
+from gpubp_kernels.cpu.records import AHEAD_ROWS, DENSE_DEPTH, JOB, MASK_BITS, PLAN, SLICE
 from gpubp_kernels.cpu.table import JobKind, StageTable
 from gpubp_kernels.cpu.vector import LINE
 
@@ -22,21 +22,23 @@ class Workspace:
         bounds = [0, sizes[0]]
         if split == "inputs":
             bounds = [min(round_up(sizes[0] * i // slices, LINE // target.item), sizes[0]) for i in range(slices + 1)]
-        panel_row, copies = PANEL_VECTORS * target.vector_bytes, 1 if grouped else slices
+        panel_row, copies = target.panel_vectors * target.vector_bytes, 1 if grouped else slices
         activations = allocate((copies, table.size + PAGE))  # tiles read a little past an array's end
         gradient = self.gradient = layout.allocate(copies if kind.goal.backward else 0)
         packed = allocate((slices, DENSE_DEPTH * panel_row))
-        sums = allocate((slices, min(BLOCK_ROWS, max(chunk, *sizes, 128)) * panel_row))
+        sums = allocate((slices, min(target.block_rows, max(chunk, *sizes, 128)) * panel_row))
         order = allocate((slices, round_up(chunk + AHEAD_ROWS, 16) + 16), np.int64)
         zeros, ones = allocate((2, round_up(max(chunk + MASK_BITS, panel_row), LINE)), layout.architecture.dtype)
         ones[:] = 1
-        phases = np.array(cuts(table.stages, split, target.lanes, kind.entries is not None), np.int64)
+        phases = np.array(cuts(table.stages, split, target, kind.entries is not None), np.int64)
         self._buffers = activations, packed, sums, order, zeros, phases
         _fill(
-            self.plan, job=np.asarray(self.job), stages=table.entries, n_stages=len(table.entries), slices=self.slices,
-            n_slices=slices, grouped=grouped, chunk=chunk, cuts=phases, n_cuts=len(phases) - 1, item=target.item,
-            lanes=target.lanes, width=target.vector_bytes, slot=layout.slot_bytes, gradient=gradient,
-            entries=table.lists, zeros=zeros, ones=ones,
+            self.plan, job=np.asarray(self.job), stages=table.entries, n_stages=len(table.entries),
+            n_blocks=len(layout.architecture.blocks), slices=self.slices, n_slices=slices, grouped=grouped, chunk=chunk,
+            cuts=phases, n_cuts=len(phases) - 1, slot=layout.slot_bytes, gradient=gradient, entries=table.lists,
+            zeros=zeros, ones=ones, item=target.item, lanes=target.lanes, width=target.vector_bytes, l1=target.l1,
+            l2=target.l2, panel_vectors=target.panel_vectors, paired_vectors=target.paired_vectors,
+            block_rows=target.block_rows,
         )  # fmt: skip
         _fill(
             self.slices, index=range(slices), plan=self.plan, member=range(slices) if grouped else 0,
