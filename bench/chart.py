@@ -9,6 +9,7 @@ from bench.runs import Series
 from gpubp.benchmark.chart import new_figure, save, tidy
 
 _COLOURS = {"gpubp": "#0072b2", "jax": "#e69f00", "torch": "#cc79a7", "sklearn": "#999999"}
+_LABEL = 0.6  # about the width of a figure, which a target's mark must not cross
 _BAR = 0.2
 
 
@@ -21,7 +22,7 @@ def _bars(axes: Any, place: int, race: Series) -> dict[str, Any]:
             legend[peers.TITLES[library]] = axes.barh(place + (lane - 1.5) * _BAR, speed, 0.9 * _BAR, color=colour)
     y, target = place - 1.5 * _BAR, race.last["target"]
     (legend["target"],) = axes.plot(target, y, "k|", markersize=13, markeredgewidth=1.5)
-    spot = max(target, race.speedup), y
+    spot = target if 0 < target - race.speedup < _LABEL else race.speedup, y
     axes.annotate(f"{race.speedup:.2f}x", spot, (5, 0), textcoords="offset points", va="center", weight="bold")
     return legend
 

@@ -169,7 +169,8 @@ def _short_epochs(records: Records) -> str:
         for race in runs.side_by_side(records, "short-epochs")
         for title, own in race.items()
     ]
-    return table(["Vectors", "A step in an epoch of 3", "In one of 3,000", "Ratio", "Target", "Met"], lines)
+    header = ["Vectors", "A step in an epoch of 3", "In one of 3,000", "Ratio", "Target", "Met"]
+    return table(header, lines) if lines else "Not timed."
 
 
 def _holds(own: Series, reached: bool) -> str:

@@ -21,7 +21,7 @@ from gpubp.benchmark.timing import Effort, repeated
 from gpubp.benchmark.workload import Workload
 from gpubp.costs import COSTS
 
-_NAMED = Effort(turns=7, turn_seconds=0.25, most_units=4, patience=2.0)
+_NAMED = Effort(turns=7, turn_seconds=0.15, most_units=4, patience=1.5)
 _BRIEF = Effort(turns=5, turn_seconds=0.15, most_units=4, patience=0.8)
 _SHAPES = Effort(turns=5, turn_seconds=0.06, most_units=4096, patience=0.5)
 _OPTIMIZERS = (gpubp.SGD(1e-3), gpubp.SGD(3e-4, 0.9), gpubp.Adam(3e-4), gpubp.AdamW(3e-4), gpubp.RMSprop(1e-4))

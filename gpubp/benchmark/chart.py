@@ -101,11 +101,14 @@ def _curves(panels: dict[str, list[Result | Skipped]], size: Callable[[Workload]
             if gaps := [size(line.workload) for line in own if isinstance(line, Skipped)]:
                 height = _STRIP * (len(lanes) - lanes.index(entrant) - 0.3)
                 axes.plot(gaps, [height] * len(gaps), "x", transform=axes.get_xaxis_transform(), mew=2, **style)
+        if lanes:
+            top = _STRIP * (len(lanes) + 0.3)
+            axes.fill_between([0, 1], 0, top, transform=axes.transAxes, color="#eeeeee", zorder=1)
         axes.set(title=title, xlabel=label)
         tidy(axes, "y")
     first = grid[0]
     measured = [line.rows_per_second for line in lines if isinstance(line, Result)] or [1.0]
-    low, high = min(measured) / 1.3, max(measured) * 1.3
+    low, high = min(measured) / 1.5, max(measured) * 1.3
     low /= (high / low) ** (_STRIP * len(lanes) / (1 - _STRIP * len(lanes)))
     first.set(xlim=(sizes[0] / 1.25, sizes[-1] * 1.25), ylim=(low, high))
     first.set(xscale="log", yscale="log")

@@ -22,7 +22,7 @@ from gpubp.optimizers import SGD, Adam, AdamW, RMSprop
 
 _WIDTHS, _BATCHES = (16, 64, 256, 1024), (32, 256, 2048)
 _KERNEL_LAYERS, _KERNEL_BATCHES = (784, 256, 128, 10), (128, 1024)
-_PLOT_SECONDS = 1.5
+_TIMED_SHARE, _PLOT_SECONDS = 0.9, 1.5  # the rest of --seconds is for starting, and for the last workload's overrun
 _OPTIMIZERS = {"adam": Adam(), "adamw": AdamW(), "sgd": SGD(1e-3), "rmsprop": RMSprop(1e-4)}
 
 
@@ -74,7 +74,7 @@ def _plot(
 
 
 def run(args: argparse.Namespace) -> None:
-    deadline = time.perf_counter() + args.seconds - _PLOT_SECONDS * bool(args.plot)
+    deadline = time.perf_counter() + _TIMED_SHARE * args.seconds - _PLOT_SECONDS * bool(args.plot)
     workloads, say = _workloads(args), partial(launch.show, file=sys.stderr if args.json else sys.stdout)
     if args.plot:
         files.check_output(args.plot)
