@@ -141,7 +141,7 @@ _BY_FILE = {
         ("the last slice is left out", "slice < SLICES; ++slice", "slice < min(SLICES, 15); ++slice",
          case("general, deep and clipped")),
     ],
-    "choice.py": [
+    "narrow_tiling.py": [
         ("narrow's deltas have too little room", "max(widths[layer], widths[layer - 1] if layer > 1 else 0)",
          "widths[layer]", "test_cuda_plans.py::test_every_option_of_a_step_at_once[emulator-narrow-bf16]"),
     ],

@@ -24,7 +24,7 @@ from bench.cuda.venue import Venue
 from bench.peers.ours import Gpubp
 from bench.record import Record
 from gpubp.benchmark.timing import Timing
-from gpubp_kernels.cuda.choice import Limits
+from gpubp_kernels.cuda.work import Limits
 
 # All that the command may count on, with what these require.
 ON_A_BARE_MACHINE = [

@@ -13,11 +13,12 @@ from machine_code import Disassembly, compiled, having, nvrtc
 import gpubp
 from gpubp import Residual, devices, ops
 from gpubp_kernels.cuda import choice, translate
-from gpubp_kernels.cuda.choice import Limits, Work
 from gpubp_kernels.cuda.executor import Executor, PlanChoice, ProgramSpec, Update
 from gpubp_kernels.cuda.gpu import Gpu
+from gpubp_kernels.cuda.narrow_tiling import narrow_tiling
 from gpubp_kernels.cuda.records import read_source, records
 from gpubp_kernels.cuda.source import BF16, Kernel
+from gpubp_kernels.cuda.work import Limits, Work
 from gpubp_kernels.lowering import Goal
 
 # T4, A100, RTX 4090, H100, B200 and RTX 5090.
@@ -200,6 +201,6 @@ def test_tilings_fit_each_card(capability):
         work = Work(int(2 ** rng.uniform(0, 18)), Goal(backward=bool(rng.integers(2))))
         for tiling in (
             choice.small_tiling(architecture, work, limits),
-            choice.narrow_tiling(architecture, work, limits),
+            narrow_tiling(architecture, work, limits),
         ):
             assert tiling is None or tiling.shared + 256 <= limits.shared  # block_sum's static 256 bytes

@@ -16,7 +16,8 @@ from gpubp import LayerNorm, Residual, ops
 from gpubp.blueprint import Blueprint
 from gpubp_kernels.contract import Data, Steps
 from gpubp_kernels.cuda import choice
-from gpubp_kernels.cuda.choice import Limits, Work
+from gpubp_kernels.cuda.narrow_tiling import narrow_tiling
+from gpubp_kernels.cuda.work import Limits, Work
 from gpubp_kernels.isolated import isolate
 from gpubp_kernels.lowering import Goal
 
@@ -195,7 +196,7 @@ def test_each_cards_tiling_of_the_narrow_workload_is_exact(shared, tile):
     with emulated(shared=shared, multiprocessors=1):
         net = on_plan("narrow", [32, 64, 64, 64, 64, 16], cost="quadratic", precision="bf16")
         limits = gpubp.devices.gpu("cuda").limits
-        assert choice.narrow_tiling(net._engine.architecture, Work(512, Goal(backward=True)), limits)[:2] == tile
+        assert narrow_tiling(net._engine.architecture, Work(512, Goal(backward=True)), limits)[:2] == tile
         assert_exact_gradient(net, 300)
 
 

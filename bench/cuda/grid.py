@@ -11,6 +11,7 @@ from bench import workloads
 from gpubp.benchmark.workload import Workload
 from gpubp.blueprint import Blueprint
 from gpubp_kernels.cuda import choice
+from gpubp_kernels.cuda.work import Limits, Work
 from gpubp_kernels.lowering import Goal
 
 _COMMON, _ALL = ("float32", "bf16"), ("float32", "bf16", "tf32", "float64")
@@ -49,17 +50,17 @@ class Point(NamedTuple):
     rank: int  # how much it tells: the lower, the sooner it is timed
 
 
-def point_at(workload: Workload, limits: choice.Limits, rank: int = FINE) -> Point:
+def point_at(workload: Workload, limits: Limits, rank: int = FINE) -> Point:
     blueprint = Blueprint.checked(workload.layers, workload.activation, workload.cost, None, workload.precision, 0)
     case = (
         blueprint.architecture,
-        choice.Work(workload.batch, Goal(backward=True), plain_input=workload.precision != "float64"),
+        Work(workload.batch, Goal(backward=True), plain_input=workload.precision != "float64"),
         limits,
     )
     return Point(workload, choice.eligible(*case), str(choice.choose(*case)), rank)
 
 
-def _ladder(layers: tuple[int, ...], precision: str, limits: choice.Limits) -> Iterator[Point]:
+def _ladder(layers: tuple[int, ...], precision: str, limits: Limits) -> Iterator[Point]:
     rungs = []
     for batch in _BATCHES:
         steps = min(max(_EPOCH_VALUES // (batch * max(layers[0], layers[-1])), _LEAST_STEPS), _MOST_STEPS)
@@ -72,7 +73,7 @@ def _ladder(layers: tuple[int, ...], precision: str, limits: choice.Limits) -> I
         yield rung._replace(rank=BESIDE_A_THRESHOLD if batch in beside else COARSE if batch in _COARSE else FINE)
 
 
-def points(limits: choice.Limits) -> list[Point]:
+def points(limits: Limits) -> list[Point]:
     """Most telling first: both sides of each change of the default plan, then a coarse ladder, then the gaps in it."""
     ladders = [
         list(_ladder(layers, precision, limits))
@@ -89,7 +90,7 @@ def points(limits: choice.Limits) -> list[Point]:
     return [point for _, point in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def toy_points(limits: choice.Limits) -> list[Point]:
+def toy_points(limits: Limits) -> list[Point]:
     """For a rehearsal: every plan is eligible at one, and the default changes between them."""
     workload = workloads.toy(workloads.CUDA["narrow"].workload)
     return [point_at(replace(workload, batch=batch), limits, BESIDE_A_THRESHOLD) for batch in (16, 40)]

@@ -10,12 +10,12 @@ from gpubp_kernels.backend import Array, DeviceError, on_gpu, to_host
 from gpubp_kernels.contract import Data, Engine, Steps
 from gpubp_kernels.cpu.engine import CpuEngine
 from gpubp_kernels.cuda import sweeps
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.engine import CudaEngine
 from gpubp_kernels.cuda.feed import feed_for
 from gpubp_kernels.cuda.plans.base import Epilogue
 from gpubp_kernels.cuda.program import Program
 from gpubp_kernels.cuda.trial import Form, Task
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.lowering import DenseBackward, Goal, OuterProduct, Stage, lower
 
 KernelName = Literal["delta", "gradient"]

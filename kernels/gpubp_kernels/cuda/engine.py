@@ -21,7 +21,6 @@ from gpubp_kernels.contract import (
 )
 from gpubp_kernels.cuda import choice, collective, feed, sweeps
 from gpubp_kernels.cuda.array_engine import GpuArrayEngine
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.executor import Executor, PlanChoice
 from gpubp_kernels.cuda.feed import Feed, feed_for
 from gpubp_kernels.cuda.gpu import Gpu, clear
@@ -31,6 +30,7 @@ from gpubp_kernels.cuda.selection import Selector
 from gpubp_kernels.cuda.state import DeviceState
 from gpubp_kernels.cuda.trainer import Trainer, heights
 from gpubp_kernels.cuda.trial import Form, Task
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.lowering import Goal
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.collective import Collective
 from gpubp_kernels.cuda.gpu import Command, clear
 from gpubp_kernels.cuda.plans import PLANS
 from gpubp_kernels.cuda.plans.base import Batch, Epilogue, Settings, Stored, unmarked
 from gpubp_kernels.cuda.program import Program
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.formulas import UpdateRule
 
 _KEPT_PROGRAMS = 24

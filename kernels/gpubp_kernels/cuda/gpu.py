@@ -16,11 +16,11 @@ import numpy as np
 from gpubp_kernels import compiling
 from gpubp_kernels.backend import DeviceError, HostArray
 from gpubp_kernels.cuda import cublaslt
-from gpubp_kernels.cuda.choice import Limits
 from gpubp_kernels.cuda.discovery import FORKED, driver_release
 from gpubp_kernels.cuda.ledger import Ledger
 from gpubp_kernels.cuda.records import records
 from gpubp_kernels.cuda.source import Kernel, parameter_types
+from gpubp_kernels.cuda.work import Limits
 
 Stream: TypeAlias = Any  # a cupy.cuda.Stream
 Command: TypeAlias = Callable[[Stream], object]  # puts some work on a stream, and does not wait for it

@@ -6,12 +6,12 @@ from contextlib import nullcontext, suppress
 
 from gpubp_kernels.backend import DeviceError, FallbackWarning
 from gpubp_kernels.cuda import choice, self_check, trial, tuning
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.cublaslt import NoAlgorithmError
 from gpubp_kernels.cuda.executor import Executor, PlanChoice, ProgramSpec, Update
 from gpubp_kernels.cuda.layout import power_of_two
 from gpubp_kernels.cuda.state import DeviceState
 from gpubp_kernels.cuda.trial import Task
+from gpubp_kernels.cuda.work import Work
 
 _KEPT_EXECUTORS, _KEPT_FINDINGS = 4, 256
 _PASSED = "passed"  # any other verdict names a fault

@@ -13,9 +13,9 @@ import numpy as np
 from gpubp_kernels.architecture import Architecture, Rowwise
 from gpubp_kernels.backend import HostArray, is_sparse
 from gpubp_kernels.contract import Data, Steps
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.interrupts import uninterrupted
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.formulas import UpdateRule
 
 _PERIOD = 100_003  # so many values are drawn, and then repeated. As it is prime, no two rows near each other are alike

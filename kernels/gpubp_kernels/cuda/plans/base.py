@@ -11,12 +11,12 @@ from gpubp_kernels import counters
 from gpubp_kernels.architecture import Block
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cuda import translate
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import ceil_div, padded
 from gpubp_kernels.cuda.source import Kernel
 from gpubp_kernels.cuda.staging import Staging
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.formulas import UpdateRule
 from gpubp_kernels.lowering import DenseForward, Hidden, OutputAndCost, Stage, Tensor, lower
 

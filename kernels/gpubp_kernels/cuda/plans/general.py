@@ -6,12 +6,12 @@ import numpy as np
 
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.cuda import choice, translate
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import padded
 from gpubp_kernels.cuda.plans.base import Batch, Epilogue, ParameterArray, Settings, Stored
 from gpubp_kernels.cuda.plans.walker import Walker
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.lowering import DenseBackward, DenseForward, OuterProduct, Tensor
 
 

@@ -9,13 +9,13 @@ from gpubp_kernels import formulas
 from gpubp_kernels.architecture import Block
 from gpubp_kernels.backend import Array
 from gpubp_kernels.cuda import cublaslt
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import ceil_div, padded
 from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Epilogue, Settings, Stored
 from gpubp_kernels.cuda.plans.walker import Walker, outer_products
 from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.lowering import DenseBackward, DenseForward, Hadamard, OuterProduct, Stage
 from gpubp_kernels.symbolic import ops
 

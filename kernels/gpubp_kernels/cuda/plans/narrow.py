@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 
 from gpubp_kernels.backend import Array
-from gpubp_kernels.cuda import choice, translate
-from gpubp_kernels.cuda.choice import Work
+from gpubp_kernels.cuda import translate
 from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import ceil_div
+from gpubp_kernels.cuda.narrow_tiling import narrow_tiling, narrow_tilings
 from gpubp_kernels.cuda.plans.base import Batch, Epilogue, Plan, Settings, Stored
 from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 
 
 class NarrowPlan(Plan):
     def __init__(self, state: DeviceState, work: Work, settings: Settings) -> None:
         architecture, limits, backward = state.architecture, state.gpu.limits, work.goal.backward
-        tiling = choice.narrow_tiling(architecture, work, limits)
+        tiling = narrow_tiling(architecture, work, limits)
         if tiling is None:
             raise ValueError("this work does not suit the narrow plan")
-        tilings = {each.rows: each for each in choice.narrow_tilings(architecture, work, limits)}
+        tilings = {each.rows: each for each in narrow_tilings(architecture, work, limits)}
         tiling = tilings[settings.pick("rows", tiling.rows, tilings)]
         self._tile_rows = tiling.rows
         self._most = limits.multiprocessors  # a block takes all of one's registers

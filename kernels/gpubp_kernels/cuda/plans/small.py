@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from gpubp_kernels.cuda import choice, translate
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import ceil_div
 from gpubp_kernels.cuda.plans.base import Batch, Settings
 from gpubp_kernels.cuda.plans.general import GeneralPlan
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.lowering import DenseBackward, DenseForward, OutputAndCost, Stage
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from gpubp_kernels import formulas
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cuda import choice, translate
-from gpubp_kernels.cuda.choice import Work
 from gpubp_kernels.cuda.gpu import Command
 from gpubp_kernels.cuda.layout import ceil_div, padded, power_of_two
 from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Epilogue, Plan, Settings, Stored, unmarked
 from gpubp_kernels.cuda.records import address
 from gpubp_kernels.cuda.state import DeviceState
+from gpubp_kernels.cuda.work import Work
 from gpubp_kernels.lowering import (
     DenseBackward,
     DenseForward,
