@@ -1,6 +1,7 @@
 """What is particular to the CPU engine: its compile cache, its threads, its instruction sets and its zero skipping."""
 
 import copy
+import gc
 import os
 import pickle
 import re
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -25,6 +27,8 @@ import gpubp
 from gpubp.training import loop
 from gpubp_kernels.cpu import compiler, epilogues, gather, head, host, processor, rowwise, sparse_tiles, tiles
 from gpubp_kernels.cpu.host import Target
+from gpubp_kernels.cpu.records import FORWARD
+from gpubp_kernels.cpu.staffing import Staffing
 from gpubp_kernels.cpu.vector import LONG
 
 # The compile cache
@@ -201,6 +205,33 @@ def test_any_number_of_threads_learns_the_same(threads):
     found, expected = (net.fit(x, y, epochs=2, batch_size=256).cost for net in nets)
     assert found == pytest.approx(expected, rel=1e-11)
     assert max(kind[1].slices for kind in nets[0]._engine._runners) == threads
+
+
+def test_a_prepared_predictor_outlives_the_engines_hold_on_its_runner():
+    net = gpubp.Network([5, 9, 3], device="cpu")
+    x, y = make_data(net, 8)
+    net.fit(x, y, 1), net.predict(x[:1])
+    (runner,) = (weakref.ref(runner) for kind, runner in net._engine._runners.items() if kind[0] == FORWARD)
+    net._engine._runners.clear()
+    gc.collect()
+    assert runner() is not None
+    assert net.predict(x[1:2]) == pytest.approx(net.predict(x)[1:2], rel=1e-5)
+
+
+def share_alone(staffing, together, alone, seconds):
+    """Of so much work, in jobs that take so many seconds each way."""
+    spent = {False: 0.0, True: 0.0}
+    while sum(spent.values()) < seconds:
+        spent[staffing.alone] += (job := alone if staffing.alone else together)
+        staffing.note(job, 1000)
+    return spent[True] / sum(spent.values())
+
+
+@pytest.mark.parametrize("job", [1e-5, 0.02])
+def test_short_steps_take_the_threads_that_the_clock_prefers(job):
+    staffing = Staffing()
+    for together, least, most in (0.6, 0, 0.03), (1.6, 0.85, 1), (0.6, 0, 0.15):
+        assert least <= share_alone(staffing, together * job, job, max(500 * job, 1)) <= most
 
 
 def test_a_thread_may_train_after_the_main_one_has_ended():

@@ -111,6 +111,13 @@ def test_every_vector_width(monkeypatch, width):
         assert_like_array_engine(layers, 131, density, precision="float32", batch_size=70)
 
 
+@pytest.mark.parametrize(("l1", "l2"), [(8 << 10, 64 << 10), (128 << 10, 4 << 20)])
+def test_small_and_large_caches(monkeypatch, l1, l2):
+    target = host.target(8)._replace(l1=l1, l2=l2)
+    monkeypatch.setattr(host, "target", lambda item: target)
+    assert_like_array_engine([300, 200, 129, 40], 700, 0.3, batch_size=600)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_shapes_and_plans(monkeypatch, seed):
     rng = np.random.default_rng(seed)

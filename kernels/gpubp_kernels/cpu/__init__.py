@@ -1,7 +1,7 @@
 """The fused CPU engine, in Numba. From the top down:
 
 engine, ranks, jobs                        the contract, as jobs for compiled code
-threads, pool                              the threads that run a job
+threads, pool, staffing                    the threads that run a job
 plan                                       which threads take what
 table, workspace, memory, records          the table of stages, and where each array lies
 step, stages, matmuls, blocks, lists       Numba: a step as phases and stages, and a matmul as cache blocks

@@ -56,7 +56,7 @@ def kernel(write: KernelWriter, target: Target, *settings: object) -> int:
 
         return lambda arguments: body(arguments)
 
-    return compiled(write.__name__, identify((write.__module__, target, *settings)), source)
+    return compiled(write.__name__, identify((write.__module__, target.instruction_set, *settings)), source)
 
 
 def write_body(builder: ir.IRBuilder, block: ir.Value, write: KernelWriter, target: Target, settings: Any) -> ir.Value:

@@ -101,15 +101,16 @@ class CpuEngine(Engine):
         inputs = data.x.copy()
         data = Data(inputs, scaling=data.scaling)
         outputs = np.empty((len(inputs), self.architecture.sizes[-1]), self.architecture.dtype)
-        runner: Runner
+        runner: Runner  # whose memory `repeat` uses, even once the engine has let it go
+        repeat: Callable[[], int]
 
         def predict(x: HostArray) -> HostArray:
-            nonlocal runner
+            nonlocal runner, repeat
             inputs[...] = x
             if self._described is not outputs:
                 runner = self._pass_over(FORWARD, data, _UNIT_SCALE, outputs)[1]
-                self._described = outputs
-            elif runner.run_again():
+                repeat, self._described = runner.repeater(), outputs
+            elif repeat():
                 raise NonFiniteInputError
             return outputs.copy()
 

@@ -22,6 +22,11 @@ class Target(NamedTuple):
     l2: int = 512 << 10
 
     @property
+    def instruction_set(self) -> tuple[object, ...]:
+        """All that a kernel's code depends on. The step takes the caches' sizes as data."""
+        return self.vector_bytes, self.registers, self.item, self.machine
+
+    @property
     def lanes(self) -> int:
         return self.vector_bytes // self.item
 

@@ -1,6 +1,7 @@
 """Jobs for the compiled step: linking the kernels that one needs, describing it, and running it."""
 
 import ctypes
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -48,7 +49,8 @@ class Runner:
         self.memory.plan["parameters"], self.memory.plan["sleep"] = address(slots), threads.yield_address()
         self._link()
         self._row_work = plan.step_work(layout.architecture, 64, kind.task, layout.target.lanes) / 64
-        self._long, self._is_shared, self._objectives = False, kind.choice.slices > 1, np.empty(0)
+        self._long, self._objectives = False, np.empty(0)
+        self._settings: tuple[Any, ...] = ()
         self._slices, self._last_began, self._staffing = address(self.memory.slices), 0.0, Staffing()
         self._phases_done = self.memory.slices.view(np.int64)[DONE // 8 :].data
         self._arrays: tuple[Any, ...] = ()
@@ -58,6 +60,7 @@ class Runner:
         kind, target, links = self.kind, self.layout.target, self.memory.plan
         listed = (sparse_tiles.listed,) * (kind.entries is not None)
         matmuls = _MATMULS + (tiles.transpose, epilogues.measure) * kind.goal.backward + listed
+        links["run"] = compiler.numba_function("step", "run")
         for write in _ALWAYS + matmuls * (kind.task != SCAN):
             links[write.__name__] = kernel(write, target)
         if kind.task != SCAN:
@@ -78,27 +81,33 @@ class Runner:
     ) -> None:
         """Write the fields that jobs of this kind use. The caller keeps the arrays alive until it has run."""
         job, (x, y, weight, y_scale, y_shift, scaling) = self.job, data
-        job.n_rows = n_rows = x.shape[0]
+        n_rows, count = x.shape[0], len(factors)
         if self.kind.entries is not None:
             self._arrays = tuple(
                 map(np.ascontiguousarray, (x.data, x.indices, x.indptr.astype(x.indices.dtype, copy=False)))
             )
             x, indices, indptr = self._arrays
             job.indptr, job.indices, job.index_bytes = address(indptr), address(indices), indices.itemsize
-        job.x, job.x_row, job.scaling = address(x), x.itemsize * x.shape[-1], address(scaling)
-        if y is not None:
-            job.y, job.y_row, job.weight = address(y), y.nbytes // n_rows, address(weight)
-            job.y_scale, job.y_shift = y_scale, y_shift
+        job.x, job.y, job.factors = address(x), address(y), address(factors)
+        if scaling is not None:
+            job.scaling = address(scaling)
+        job.weight = 0 if weight is None else address(weight)
         if steps is None:
             job.outputs = address(outputs)
         else:
-            job.coefficients, job.coefficients_row = address(steps.coefficients), 8 * steps.coefficients.shape[1]
-            job.start, job.clip, job.key, job.lifetime_step = steps.start, steps.clip, steps.key, lifetime_step
-            job.epoch = steps.epoch or 0
-            job.order_mask, job.order_shift = (0, 0) if steps.epoch is None else counters.order_domain(n_rows)
-            job.batch_offset, job.stored, job.first_phase, job.end_phase = 0, False, 0, ALL_PHASES
-        job.batch, job.factors, job.steps = batch, address(factors), (count := len(factors))
-        self._long, job.alone = self._row_work * batch > _LONG_WORK, self._make_room(count, batch)
+            job.coefficients, job.lifetime_step = address(steps.coefficients), lifetime_step
+        settings = n_rows, batch, count, y_scale, y_shift, steps and (steps.start, steps.epoch, steps.key, steps.clip)
+        if settings != self._settings:  # in a stream of batches, they stay the same
+            self._settings = ()
+            job.n_rows, job.batch, job.steps, job.x_row = n_rows, batch, count, x.itemsize * x.shape[-1]
+            job.y_row, job.y_scale, job.y_shift = 0 if y is None else y.nbytes // n_rows, y_scale, y_shift
+            if steps is not None:
+                job.start, job.clip, job.key, job.epoch = steps.start, steps.clip, steps.key, steps.epoch or 0
+                job.order_mask, job.order_shift = (0, 0) if steps.epoch is None else counters.order_domain(n_rows)
+                job.coefficients_row = 8 * steps.coefficients.shape[1]
+                job.batch_offset, job.stored, job.first_phase, job.end_phase = 0, False, 0, ALL_PHASES
+            self._long, self._settings = self._row_work * batch > _LONG_WORK, settings
+        job.alone = self._make_room(count, batch)
         self._rewind(count)
 
     def _rewind(self, count: int) -> None:
@@ -134,15 +143,18 @@ class Runner:
             self._step(self._slices) if job.alone else threads.run_together(self._slices, slices)
             self._staffing.note(perf_counter() - began, job.steps * job.batch + 1)
 
-    def run_again(self) -> int:
-        """Run a job of one step afresh, on what its arrays hold now. Returns whether it failed."""
-        job = self.job
-        if self._is_shared:
-            job.alone = self._make_room(1, job.batch)
-        self._rewind(1)
-        self._run_here()
-        failed: int = job.failed
-        return failed
+    def repeater(self) -> Callable[[], int]:
+        """What runs the job, which has one step, afresh on what its arrays then hold, and returns whether it failed."""
+        if self.kind.choice.slices == 1:
+            return partial(compiler.as_function(compiler.numba_function("pool", "run_again")), self._slices)
+
+        def repeat() -> int:
+            self.job.alone = self._make_room(1, self.job.batch)
+            self._rewind(1)
+            self._run_here()
+            return int(self.job.failed)
+
+        return repeat
 
     def objectives(self, count: int) -> HostArray:
         """Those of a job of `count` steps."""
@@ -150,7 +162,7 @@ class Runner:
 
     def run_phases(self, phases: range) -> None:
         """Run part of the job's step."""
-        job = self.job
+        job, self._settings = self.job, ()
         job.first_phase, job.end_phase, job.ticket = phases.start, phases.stop, self._phases_done[0]
         self.run()
 

@@ -47,7 +47,8 @@ def my_rows(me: Slice, stage: StageEntry, column: int, rows: int, unit: int) -> 
 @jit
 def my_weight_rows(me: Slice, stage: StageEntry, column: int) -> tuple[int, int, bool]:
     """Also whether the biases are this member's: they go with the last row, and without any rows with the panel."""
-    first, last = my_rows(me, stage, column, max(stage.n_in, 1), plan_at(me.plan).lanes)
+    lanes = plan_at(me.plan).lanes  # whole vectors of a_in are the best, if there are enough to share evenly
+    first, last = my_rows(me, stage, column, max(stage.n_in, 1), lanes if stage.n_in >= 4 * lanes * me.members else 2)
     if stage.partial:
         first, last = me.first_input, me.last_input
     return first, min(last, stage.n_in), first < last >= stage.n_in

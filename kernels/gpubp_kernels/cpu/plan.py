@@ -62,7 +62,7 @@ def step_work(architecture: Architecture, rows: int, task: int, lanes: int) -> i
     if task == SCAN:
         return rows * architecture.n_in
     weights = sum(_weights(architecture, lanes)) // lanes
-    return rows * (weights + sum(architecture.sizes)) + 2 * weights if task == FORWARD else (3 * rows + 16) * weights
+    return rows * (weights + sum(architecture.sizes)) if task == FORWARD else (3 * rows + 16) * weights
 
 
 def useful_threads(architecture: Architecture, rows: int, task: int, lanes: int) -> int:
@@ -113,7 +113,7 @@ def _chunk(architecture: Architecture, task: int, target: Target) -> int:
     row = sum(architecture.sizes) * target.item * (2 if task > FORWARD else 1)
     if _is_large(architecture, target):
         return min(max(_BUFFER_BYTES // row, 16), target.block_rows)
-    return min(max(target.l2 // 2 // row // 64, 2) * 64, 256)
+    return min(max(target.l2 // 2 // row // 64, 2) * 64, 256 if task > FORWARD else target.block_rows)
 
 
 def _room(rows: int, most: int) -> int:

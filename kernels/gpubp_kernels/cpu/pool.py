@@ -1,12 +1,25 @@
-"""Handing a job's slices to helper threads that are still awake from the last one.
+"""Handing a job's slices to helper threads that are still awake from the last one, or to the caller again.
 
 Each helper has a mailbox, a cache line that holds EMPTY, ASLEEP, BUSY, or the address of a slice for it to run.
 """
 
 from __future__ import annotations
 
-from gpubp_kernels.cpu.machine import acquire, call, call_with, exchange, pool_at, read, release, replace, write
-from gpubp_kernels.cpu.records import ASLEEP, BUSY, EMPTY, SLICE_BYTES
+from gpubp_kernels.cpu.machine import (
+    acquire,
+    call,
+    call_with,
+    exchange,
+    job_at,
+    plan_at,
+    pool_at,
+    read,
+    release,
+    replace,
+    slice_at,
+    write,
+)
+from gpubp_kernels.cpu.records import ASLEEP, BUSY, DONE, EMPTY, SLICE_BYTES
 from gpubp_kernels.cpu.vector import LINE
 
 _PATIENCE = 2000  # turns offered to other threads, about a millisecond, before a helper goes to sleep
@@ -47,3 +60,13 @@ def serve(mailbox: int) -> int:
             call(pool.sleep, (0,))
             idle += 1
     return 0
+
+
+def run_again(thread: int) -> int:
+    """Run a job of one step on one slice afresh. Returns whether it failed."""
+    plan = plan_at(slice_at(thread).plan)
+    job = job_at(plan.job)
+    job.ticket, job.stop = read(thread + DONE), 1
+    job.taken_rows = job.cancelled = job.taken = job.failed = 0
+    call_with(plan.run, thread)
+    return job.failed

@@ -100,6 +100,7 @@ class StepPlan:
     measure: int
     shuffle: int
     update: int
+    run: int  # `step.run`
     finish: int  # `stages.finish_gradient`
     set_mode: int
     relax: int
