@@ -111,7 +111,7 @@ def test_the_first_compile_is_announced_and_is_not_counted_as_training(tmp_path,
         return loaded, loaded.symbol
 
     gpubp.train(data := (np.eye(8), np.arange(8) % 2), holdout=0, epochs=1, device="cpu", verbose=False)
-    (key,) = (key for key in compiler._loaded if key.startswith("run_"))
+    (key,) = (key for key in compiler._loaded if key.rpartition("_")[0] == "run")
     loaded = SimpleNamespace(symbol=compiler._loaded[key], get_pointer_to_function=lambda address: address)
     monkeypatch.setattr(compiler, "_loaded", {name: at for name, at in compiler._loaded.items() if name != key})
     monkeypatch.setattr(compiler, "cache_directory", lambda: tmp_path)

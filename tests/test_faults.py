@@ -4,6 +4,7 @@ import _thread
 import gc
 import multiprocessing
 import signal
+import sys
 import threading
 import time
 import tracemalloc
@@ -306,6 +307,7 @@ def test_a_thousand_fits_leave_nothing_behind(kind):
         for i in fits:
             fit(i)
         gc.collect()
+        sys._clear_type_cache()  # in which Python keeps up to 4,096 names of attributes
         return tracemalloc.get_traced_memory()[0], threading.active_count()
 
     after(range(96))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpubp_kernels.cpu.machine import call, inlined, jit, job_at, plan_at
+from gpubp_kernels.cpu.machine import call, inlined, jit, job_at, plan_at, read
 from gpubp_kernels.cpu.records import (
-    DENSE_DEPTH,
+    DENSE,
+    LISTED,
     MASK_BITS,
+    SPARSE,
     Slice,
     StageEntry,
     StepPlan,
 )
 
-DENSE, SPARSE, LISTED = range(3)
 _SAMPLE_ROWS = 6
 
 
@@ -58,7 +59,7 @@ def even_size(count: int, most: int, unit: int) -> int:
 def panel_of(me: Slice, stage: StageEntry, column: int) -> tuple[int, int]:
     """The offset in a slot of the panel that begins at `column`, and its width in vectors."""
     plan = plan_at(me.plan)
-    vectors = ceil_div(min(stage.panel, stage.n_out - column), plan.lanes)
+    vectors = (min(stage.panel, stage.n_out - column) + plan.lanes - 1) >> plan.lane_bits
     return stage.weights + column * (stage.n_in + 1) * plan.item, vectors
 
 
@@ -102,20 +103,20 @@ def multiply(me: Slice, stage: StageEntry, matmul: Matmul, region: Region, out: 
     (kind, a, b, depth, start, packs_weights), (first, last, column, vectors) = matmul, region
     plan = plan_at(me.plan)
     sums_row, tile = vectors * plan.width, plan.sparse if kind == SPARSE else plan.dense
-    room = plan.l2 // 4 if kind == DENSE else plan.l1 * 7 // 8
-    most = min(max(room // sums_row & -16, 16), DENSE_DEPTH if kind == DENSE else MASK_BITS)
-    span = depth if kind == LISTED else even_size(depth, most, plan.lanes if a.column == plan.item else 1)
-    handful = (24 if kind == DENSE else 16) * max(plan.l1 // (96 * sums_row), 1)  # rows of sums that stay in L1
-    for top in range(first, last, plan.block_rows):
-        bottom = min(top + plan.block_rows, last)
-        for p in range(0, depth, span):
+    entry = plan.blocking + 32 * (vectors - 1) + 16 * (kind == DENSE)
+    span = depth if kind == LISTED else even_size(depth, read(entry), plan.lanes if a.column == plan.item else 1)
+    top, handful = first, read(entry + 8)
+    while top < last:  # a `range` with a step would divide, which shows in a small network
+        bottom, p = min(top + plan.block_rows, last), 0
+        while p < depth:
             terms, panel = min(span, depth - p), b.address + p * b.row
             closing = p + terms == depth
             if packs_weights:
                 panel = _transposed_weights(me, stage, p, terms, column, vectors)
-            at_once = handful if closing or kind == DENSE else bottom - top
-            for row in range(top, bottom, at_once):
-                rows, left = min(at_once, bottom - row), a.address + row * a.row + p * a.column
+            row = top
+            while row < bottom:
+                rows = min(handful, bottom - row) if closing or kind == DENSE else bottom - row
+                left = a.address + row * a.row + p * a.column
                 sums = me.sums + (row - top) * sums_row if span < depth else me.sums
                 source, source_row = (sums, sums_row) if p else (start.address + row * start.row, start.row)
                 to, to_row = (out.address + row * out.row, out.row) if closing and not epilogue else (sums, sums_row)
@@ -129,3 +130,6 @@ def multiply(me: Slice, stage: StageEntry, matmul: Matmul, region: Region, out: 
                     )
                 if closing and epilogue:
                     call(epilogue, (me, stage, sums, row, rows, column, vectors))
+                row += rows
+            p += terms
+        top = bottom

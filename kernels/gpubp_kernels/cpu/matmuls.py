@@ -11,9 +11,6 @@ enough more of them than the activations.
 from __future__ import annotations
 
 from gpubp_kernels.cpu.blocks import (
-    DENSE,
-    LISTED,
-    SPARSE,
     Matmul,
     Matrix,
     Region,
@@ -25,7 +22,7 @@ from gpubp_kernels.cpu.blocks import (
     price,
 )
 from gpubp_kernels.cpu.machine import call, inlined, jit, plan_at, stage_call
-from gpubp_kernels.cpu.records import Slice, StageEntry
+from gpubp_kernels.cpu.records import DENSE, LISTED, SPARSE, Slice, StageEntry
 
 _FLIP_PRICE = 12  # to transpose a vector of the gradient and pass it on, in the units of `price`
 
@@ -151,6 +148,8 @@ def _outer_weights(
     delta = Matrix(me.activations + stage.delta + column * plan.item, stage.row, 0)
     if stage.listed:
         kind, a = LISTED, Matrix(a.address + 8 * (plan.chunk + 1), 8, 0)
+    elif price(plan, 0.0, rows, plan.panel_vectors) >= plan.panel_vectors:  # too few rows for any zeros to pay
+        kind = DENSE
     else:
         found = density(me, a.address + first * a.row, a.column, rows, last - first, rows, vectors)
         straight = price(plan, found, rows, vectors)

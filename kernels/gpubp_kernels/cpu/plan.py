@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.cpu.host import Target
-from gpubp_kernels.cpu.records import FORWARD, SCAN, TRAIN
+from gpubp_kernels.cpu.records import DENSE_DEPTH, FORWARD, MASK_BITS, SCAN, TRAIN
 from gpubp_kernels.lowering import (
     DenseBackward,
     DenseForward,
@@ -51,6 +51,13 @@ def panel_columns(n_out: int, target: Target) -> int:
     """The width of the fewest, most nearly equal panels."""
     vectors = -(-n_out // target.lanes)
     return target.lanes * -(-vectors // -(-vectors // target.panel_vectors))
+
+
+def blocking(target: Target, dense: bool, vectors: int) -> tuple[int, int]:
+    """For a panel so wide: how many of its rows stay in the cache, and how many rows of sums in L1 beside them."""
+    row = vectors * target.vector_bytes
+    room, most, rows = (target.l2 // 4, DENSE_DEPTH, 24) if dense else (target.l1 * 7 // 8, MASK_BITS, 16)
+    return min(max(room // row & -16, 16), most), rows * max(target.l1 // (96 * row), 1)
 
 
 def _matrices(architecture: Architecture) -> list[tuple[int, int]]:

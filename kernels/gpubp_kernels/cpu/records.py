@@ -12,7 +12,9 @@ import numpy as np
 MASK_BITS = 64  # the terms of a sum that one mask of non-zeros covers, and so the most depth of a panel in L1
 DENSE_DEPTH = 256  # the most depth of a panel in L2, for the dense tile, which loads far less for each FMA
 AHEAD_ROWS = 16  # the most by which the gather's prefetching leads its copying
+WINDOW_ROWS = 64  # beyond a chunk, whose order is worked out with its own
 
+DENSE, SPARSE, LISTED = range(3)  # the kinds of tile
 SCAN, FORWARD, GRADIENT, TRAIN = range(4)  # how far a job goes
 EMPTY, ASLEEP, BUSY = range(3)  # a helper's mailbox
 
@@ -77,12 +79,12 @@ class StepPlan:
     chunk: int
     item: int
     lanes: int
+    lane_bits: int  # its logarithm
     width: int  # of a vector
-    panel_vectors: int  # these five are `host.Target`'s
+    panel_vectors: int  # these three are `host.Target`'s
     paired_vectors: int
     block_rows: int
-    l1: int
-    l2: int
+    blocking: int  # for each kind of tile and width, `plan.blocking`
     cuts: int  # `plan.cuts`
     n_cuts: int
     parameters: int  # slot 0
@@ -150,7 +152,10 @@ class Slice:
     gradient: int  # likewise
     sums: int  # (block_rows, a panel)
     packed: int  # (DENSE_DEPTH, a panel), transposed
-    order: int  # the numbers of the chunk's rows, and then of the next few
+    order: int  # the numbers of the chunk's rows, and then of the next few. They lie in `window`,
+    window: int  # which holds those of this step's epoch from one position to another
+    window_first: int
+    window_end: int
     step: int
     epoch: int  # the step's, and its position in that epoch's order
     start: int

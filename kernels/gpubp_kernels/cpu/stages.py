@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpubp_kernels.cpu import matmuls
 from gpubp_kernels.cpu.blocks import panel_of
 from gpubp_kernels.cpu.machine import call, job_at, plan_at, read, slice_at, stage_call, stage_of
-from gpubp_kernels.cpu.records import AHEAD_ROWS
+from gpubp_kernels.cpu.records import AHEAD_ROWS, WINDOW_ROWS
 
 _UPDATE_ROWS = 32
 
@@ -17,9 +17,16 @@ def gather(arguments: int) -> int:
     job = job_at(plan.job)
     if job.indptr or stage.partial:
         first, last = 0, me.rows
-    call(plan.shuffle, (me, me.order + 8 * first, me.start + me.position + first, last - first))
-    ahead = max(min(AHEAD_ROWS, last - first, job.n_rows - me.following - first), 0)
-    call(plan.shuffle, (me, me.order + 8 * last, me.following + first, ahead))
+    position, count = me.start + me.position + first, last - first
+    if not me.window_first <= position <= me.window_end - count:
+        in_a_run = me.following + first == position + count  # then the next chunks' rows come straight after these
+        me.window_first, me.window_end = position, min(position + count + WINDOW_ROWS * in_a_run, job.n_rows)
+        call(plan.shuffle, (me, me.window, position, me.window_end - position))
+    me.order = me.window + 8 * (position - me.window_first - first)
+    ahead = me.window_end - position - count
+    if not ahead and me.following + first < job.n_rows and position == me.window_first:
+        ahead = min(AHEAD_ROWS, count, job.n_rows - me.following - first)
+        call(plan.shuffle, (me, me.order + 8 * last, me.following + first, ahead))
     if job.indptr and me.member:  # one member takes sparse rows
         return 0
     if call(stage.kernel, (me, stage, first, last, last + ahead)):

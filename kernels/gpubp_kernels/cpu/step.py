@@ -60,6 +60,8 @@ def _run_phase(me: Slice, step: int, epoch: int, start: int, phase: int, rows: i
     job = job_at(plan.job)
     if phase == 0:
         me.step, me.penalty, me.factor = step, read_real(job.factors + 16 * step + 8), 1.0
+        if step == 0 or epoch != me.epoch:
+            me.window_end = -1
         me.epoch, me.start = epoch, start
         me.cost = me.right = me.squares = 0.0
     each = rows if plan.grouped else ceil_div(rows, plan.n_slices)
