@@ -152,7 +152,16 @@ def test_kernels_compile_for_other_processors(machine):
     unit, norm = architecture.hidden[0].dropped, architecture.operations[0].formula
     kernels = {
         **dict.fromkeys(
-            (tiles.dense, sparse_tiles.sparse, sparse_tiles.listed, tiles.count, tiles.transpose, tiles.add), ()
+            (
+                tiles.dense,
+                sparse_tiles.sparse,
+                sparse_tiles.listed,
+                tiles.count,
+                tiles.transpose,
+                tiles.dots,
+                tiles.add,
+            ),
+            (),
         ),
         **dict.fromkeys((gather.shuffle, epilogues.measure, processor.set_mode, processor.relax), ()),
         gather.gather: (2, True),

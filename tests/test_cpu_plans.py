@@ -1,5 +1,6 @@
 """Every way in which the CPU engine shares a step, on every vector width, against the array engine in float64."""
 
+import ctypes
 import threading
 
 import numpy as np
@@ -109,6 +110,21 @@ def test_every_vector_width(monkeypatch, width):
     use_width(monkeypatch, width)
     for layers, density in ([67, 130, 33, 3], 1.0), ([200, 100, 129, 40], 0.2):
         assert_like_array_engine(layers, 131, density, precision="float32", batch_size=70)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("batch", [1, 2, 3, 5, 11])
+def test_few_rows_go_back_through_untransposed_weights(monkeypatch, width, batch):
+    use_width(monkeypatch, width)
+    layers, calls = [9, 131, 290, 37, 3], []
+    assert_like_array_engine(layers, 2 * batch, precision="float32", batch_size=batch)
+    net = gpubp.Network(layers, "tanh", device="cpu", threads=1)
+    net.gradients(*make_data(net, batch))
+    (runner,) = net._engine._runners.values()
+    spy = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(lambda arguments: calls.append(1) or 0)
+    runner.memory.plan["dots"] = ctypes.cast(spy, ctypes.c_void_p).value
+    net.gradients(*make_data(net, batch))
+    assert calls
 
 
 @pytest.mark.parametrize(("l1", "l2"), [(8 << 10, 64 << 10), (128 << 10, 4 << 20)])

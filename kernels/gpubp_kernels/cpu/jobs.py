@@ -59,7 +59,7 @@ class Runner:
         """The kernels that are not a stage's own."""
         kind, target, links = self.kind, self.layout.target, self.memory.plan
         listed = (sparse_tiles.listed,) * (kind.entries is not None)
-        matmuls = _MATMULS + (tiles.transpose, epilogues.measure) * kind.goal.backward + listed
+        matmuls = _MATMULS + (tiles.transpose, tiles.dots, epilogues.measure) * kind.goal.backward + listed
         links["run"] = compiler.numba_function("step", "run")
         for write in _ALWAYS + matmuls * (kind.task != SCAN):
             links[write.__name__] = kernel(write, target)

@@ -22,9 +22,11 @@ from gpubp_kernels.cpu.blocks import (
     price,
 )
 from gpubp_kernels.cpu.machine import call, inlined, jit, plan_at, stage_call
-from gpubp_kernels.cpu.records import DENSE, LISTED, SPARSE, Slice, StageEntry
+from gpubp_kernels.cpu.records import DENSE, LISTED, SPARSE, Slice, StageEntry, StepPlan
 
 _FLIP_PRICE = 12  # to transpose a vector of the gradient and pass it on, in the units of `price`
+_TRANSPOSE_PRICE, _REDUCE_PRICE = 5.5, 3.0  # likewise, to transpose a vector of weights, and to add up a vector of sums
+_FEW_ROWS = 32  # more would need `tiles.dots` to be blocked for the caches
 
 
 @jit
@@ -93,6 +95,24 @@ def join(arguments: int) -> int:
     return 0
 
 
+@inlined
+def _has_few_rows(plan: StepPlan, stage: StageEntry, rows: int, each: float) -> bool:
+    """Whether `tiles.dots` costs less than transposing the weights and then paying `each` for a row's FMA."""
+    tiled = rows if rows <= 2 else (rows + 3) & -4
+    return rows <= _FEW_ROWS and tiled * (1 + _REDUCE_PRICE * plan.lanes / stage.n_in) < _TRANSPOSE_PRICE + rows * each
+
+
+@inlined
+def _backward_by_dots(me: Slice, stage: StageEntry, region: Region) -> None:
+    plan, (first, last, column, vectors) = plan_at(me.plan), region
+    a, block = me.activations + stage.left + first * stage.left_row, plan.parameters + stage.weights
+    shape = stage.n_out + 1, stage.weights_panel >> plan.lane_bits, (stage.n_in + plan.lanes - 1) >> plan.lane_bits
+    out = me.sums, vectors * plan.width
+    count = min(stage.panel, stage.n_out - column)
+    call(plan.dots, (*out, a, stage.left_row, last - first, block, *shape, column, count))
+    call(stage.kernel, (me, stage, me.sums, first, last - first, column, vectors))
+
+
 def backward(arguments: int) -> int:
     """The sums start from the delta of any skip."""
     me, stage, _, _ = stage_call(arguments)
@@ -103,14 +123,14 @@ def backward(arguments: int) -> int:
         if first < last:
             vectors = panel_of(me, stage, column)[1]
             found = density(me, a.address + first * a.row, a.row, last - first, depth, depth, vectors)
-            kind, w = (
-                SPARSE if price(plan, found, depth, vectors) < vectors else DENSE,
-                Matrix(me.packed, vectors * plan.width, 0),
-            )
+            each = min(price(plan, found, depth, vectors) / vectors, 1.0)
+            if not stage.skip and _has_few_rows(plan, stage, last - first, each):
+                _backward_by_dots(me, stage, Region(first, last, column, vectors))
+                continue
+            kind, w = SPARSE if each < 1 else DENSE, Matrix(me.packed, vectors * plan.width, 0)
             start = Matrix(me.activations + stage.skip + column * plan.item, stage.row, 0) if stage.skip else zeros
             matmul = Matmul(kind, left=a, right=w, depth=depth, start=start, packs_weights=True)
             multiply(me, stage, matmul, Region(first, last, column, vectors), zeros, stage.kernel)
-
     return 0
 
 

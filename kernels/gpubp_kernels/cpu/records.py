@@ -98,6 +98,7 @@ class StepPlan:
     listed: int
     count: int
     transpose: int
+    dots: int
     add: int
     measure: int
     shuffle: int

@@ -65,6 +65,52 @@ def _next_piece(left: Value, most: Value | int) -> Value:
     return (left <= most).where(left, ((left + 1) >> 1).minimum(most))
 
 
+def dots(
+    k: Writer,
+    *,
+    out: Value, out_row: Value, a: Value, a_row: Value, rows: Value,
+    block: Value, block_rows: Value, panel_vectors: Value, vectors: Value, first: Value, count: Value,
+) -> None:  # fmt: skip
+    """`out = A W^T` with no transposing of W, which costs too much for a few rows of A.
+
+    W is `count` rows, from the `first` on, of a `block` of parameters whose panels have `block_rows` rows and are
+    `vectors` wide in all. A tile has a vector of sums for each of `lanes` results, and ends by adding each one's lanes.
+    """
+    heights = {height: height for height in (1, 2, 4) if height <= k.lanes}
+    for height in k.cases((rows >= max(heights)).where(k.constant(max(heights)), rows.minimum(2)), heights):
+        units = k.lanes // height
+        with k.loop(count, units) as unit, k.loop(rows, height) as top:
+            tile = [(top + i).minimum(rows - 1) for i in range(height)]
+            sums = [Variable(k.full(0)) for _ in range(k.lanes)]
+            with k.loop(vectors, panel_vectors) as done:
+                w_row = (vectors - done).minimum(panel_vectors) * k.width
+                w = block + done * block_rows * k.width + (first + unit) * w_row
+                with k.loop(w_row, k.width) as j:
+                    left = [k.load(a + i * a_row + done * k.width + j) for i in tile]
+                    for u in range(units):
+                        right = k.load(w + u * w_row + j)
+                        for total, vector in zip(sums[u::units], left, strict=True):
+                            total.value = vector.fma(right, total.value)
+            totals = _lane_totals([total.value for total in sums])
+            for n, i in enumerate(tile):
+                k.store(out + i * out_row + unit * k.item, totals.shuffle(range(n * units, (n + 1) * units)))
+
+
+def _lane_totals(vectors: list[Value]) -> Value:
+    """A vector whose lanes are the sums of the lanes of so many vectors."""
+    lanes = len(vectors)
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        low, high = _interleavings(lanes, bit)
+        vectors = [x.shuffle(low, y) + x.shuffle(high, y) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
+def _interleavings(lanes: int, bit: int) -> tuple[list[int], list[int]]:
+    """The shuffles that swap the choice between two vectors with one `bit` of the lane's number."""
+    low = [lane ^ bit | lanes if lane & bit else lane for lane in range(lanes)]
+    return low, [lane | lanes if lane & bit else lane | bit for lane in range(lanes)]
+
+
 def count(k: Writer, *, a: Value, a_row: Value, rows: Value, columns: Value) -> Value:
     """The number of non-zeros."""
     found = Variable(k.constant(0))
@@ -77,8 +123,7 @@ def transposed(rows: list[Value]) -> list[Value]:
     """A square of lanes x lanes, turned in registers by swapping each bit of the row's number with the lane's."""
     lanes = len(rows)
     for bit in (1 << n for n in range(lanes.bit_length() - 1)):
-        low = [lane ^ bit | lanes if lane & bit else lane for lane in range(lanes)]
-        high = [lane | lanes if lane & bit else lane | bit for lane in range(lanes)]
+        low, high = _interleavings(lanes, bit)
         rows = [rows[i & ~bit].shuffle(high if i & bit else low, rows[i | bit]) for i in range(lanes)]
     return rows
 
