@@ -69,7 +69,7 @@ def assert_like_array_engine(layers, rows, density=1.0, given=np.asarray, precis
     assert_close([*fused.parameters.values()], [*plain.parameters.values()], tolerance)
 
 
-@pytest.mark.parametrize("split", ["rows", "panels", "inputs", "stages"])
+@pytest.mark.parametrize("split", ["rows", "panels", "inputs", "all inputs", "stages"])
 @pytest.mark.parametrize(("slices", "chunk"), [(2, 512), (3, 37), (16, 50)])
 @pytest.mark.parametrize("clip_norm", [None, 0.1])
 def test_every_split(monkeypatch, split, slices, chunk, clip_norm):
@@ -139,7 +139,7 @@ def test_random_shapes_and_plans(monkeypatch, seed):
     rng = np.random.default_rng(seed)
     layers = np.exp(rng.uniform(np.log(2), np.log(400), rng.integers(2, 6))).astype(int).tolist()
     slices = int(rng.integers(1, 6))
-    splits = ["rows", "panels", "inputs"] if layers[0] >= 64 * slices > 64 else ["rows", "panels"]
+    splits = ["rows", "panels", "inputs", "all inputs"]
     force(monkeypatch, slices, rng.choice(splits), int(rng.integers(1, 700)))
     rows = int(rng.integers(1, 700))
     assert_like_array_engine(
@@ -166,6 +166,7 @@ def test_plans_suit_the_step():
 
     assert plan.useful_threads(shape(4, 8, 3), 16, TRAIN, target.lanes) == 1
     assert plan.useful_threads(shape(784, 2048, 2048, 10), 512, TRAIN, target.lanes) >= 64
+    assert plan.choose(shape(500, 700, 100, 600, 10), 4, TRAIN, 2, target, False).split == "all inputs"
     assert plan.choose(shape(32, 64, 64, 16), 4096, TRAIN, 8, target, False).split == "rows"
     assert plan.choose(shape(2048, 2048, 2048, 10), 256, TRAIN, 8, target, False).split != "rows"
 

@@ -1,6 +1,6 @@
 """The kernels that bring a chunk's rows in: their order, and the copy into a[0].
 
-A slice takes the columns from `Slice.first_input` to `Slice.last_input`.
+A slice takes all columns, or its `StageEntry.share` of them.
 """
 
 from llvmlite import ir
@@ -47,7 +47,8 @@ def gather(
     The order is `known` some way past the `last` row, for prefetching.
     """
     (me, _, job), this = records_of(share), Record(STAGE, stage)
-    begin, columns = me.first_input, me.last_input - me.first_input
+    begin = (this.share * me.member).minimum(this.n_out)
+    columns = (this.share != 0).where(this.share, this.n_out).minimum(this.n_out - begin)
     order, inputs, stride = me.order, me.activations + this.a + begin * k.item, this.row
     x, x_row, scaling, n_in = job.x + begin * source_item, job.x_row, job.scaling + 8 * begin, this.n_out
     whole, ahead = columns & -k.lanes, (k.constant(_AHEAD_BYTES) // (columns * source_item + 1) + 1).minimum(AHEAD_ROWS)

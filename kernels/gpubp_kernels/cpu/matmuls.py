@@ -43,13 +43,20 @@ def my_rows(me: Slice, stage: StageEntry, column: int, rows: int, unit: int) -> 
     return max(first * unit, 0), min(last * unit, rows)
 
 
+@inlined
+def my_columns(me: Slice, stage: StageEntry, width: int) -> tuple[int, int]:
+    if not stage.share:
+        return 0, width
+    return min(stage.share * me.member, width), min(stage.share * (me.member + 1), width)
+
+
 @jit
 def my_weight_rows(me: Slice, stage: StageEntry, column: int) -> tuple[int, int, bool]:
     """Also whether the biases are this member's: they go with the last row, and without any rows with the panel."""
     lanes = plan_at(me.plan).lanes  # whole vectors of a_in are the best, if there are enough to share evenly
     first, last = my_rows(me, stage, column, max(stage.n_in, 1), lanes if stage.n_in >= 4 * lanes * me.members else 2)
-    if stage.partial:
-        first, last = me.first_input, me.last_input
+    if stage.share:
+        first, last = my_columns(me, stage, stage.n_in)
     return first, min(last, stage.n_in), first < last >= stage.n_in
 
 
@@ -57,13 +64,13 @@ def forward(arguments: int) -> int:
     """If the layer's inputs are split among the thread group, each member makes a partial sum for `join`."""
     me, stage, _, _ = stage_call(arguments)
     plan, base, rows = plan_at(me.plan), me.activations, me.rows
-    begin, end = (me.first_input, me.last_input) if stage.partial else (0, stage.n_in)
+    begin, end = my_columns(me, stage, stage.n_in)
     a = Matrix(base + stage.left + begin * plan.item, stage.left_row, plan.item)
     a = Matrix(base + stage.left, 8, 0) if stage.listed else a
     z = base + (stage.partial + me.member * plan.chunk * stage.row if stage.partial else stage.a)
     for column in range(0, stage.n_out, stage.panel):
         first, last = (0, rows) if stage.partial else my_rows(me, stage, column, rows, 1)
-        if first < last:
+        if first < last and begin < end:
             offset, vectors = panel_of(me, stage, column)
             w_row = vectors * plan.width
             w = Matrix(plan.parameters + offset + begin * w_row, w_row, 0)
@@ -79,19 +86,21 @@ def forward(arguments: int) -> int:
 
 
 def join(arguments: int) -> int:
-    """Finish some rows of a layer from the members' partial sums."""
+    """Finish some rows or columns of a layer from the members' partial sums."""
     me, stage, first, last = stage_call(arguments)
     plan = plan_at(me.plan)
-    for column in range(0, stage.n_out, stage.panel):
-        vectors = panel_of(me, stage, column)[1]
+    begin, end = my_columns(me, stage, stage.n_out)
+    if stage.share:
+        first, last = 0, me.rows
+    for column in range(begin, end, stage.panel):
+        vectors = ceil_div(min(stage.panel, end - column), plan.lanes)
         for row in range(first, last, 32):
             rows, corner = min(32, last - row), me.activations + row * stage.row + column * plan.item
             out, out_row = (me.sums, vectors * plan.width) if stage.kernel else (corner + stage.a, stage.row)
             parts, stride = corner + stage.partial, plan.chunk * stage.row
-            call(plan.add, (out, out_row, parts, stage.row, stride, me.members, rows, vectors))
+            call(plan.add, (out, out_row, parts, stage.row, stride, stage.n_parts, rows, vectors))
             if stage.kernel:
                 call(stage.kernel, (me, stage, out, row, rows, column, vectors))
-
     return 0
 
 
@@ -108,7 +117,7 @@ def _backward_by_dots(me: Slice, stage: StageEntry, region: Region) -> None:
     a, block = me.activations + stage.left + first * stage.left_row, plan.parameters + stage.weights
     shape = stage.n_out + 1, stage.weights_panel >> plan.lane_bits, (stage.n_in + plan.lanes - 1) >> plan.lane_bits
     out = me.sums, vectors * plan.width
-    count = min(stage.panel, stage.n_out - column)
+    count = min(vectors * plan.lanes, stage.n_out - column)
     call(plan.dots, (*out, a, stage.left_row, last - first, block, *shape, column, count))
     call(stage.kernel, (me, stage, me.sums, first, last - first, column, vectors))
 
@@ -118,10 +127,11 @@ def backward(arguments: int) -> int:
     me, stage, _, _ = stage_call(arguments)
     plan, depth, rows = plan_at(me.plan), stage.n_in, me.rows
     a, zeros = Matrix(me.activations + stage.left, stage.left_row, plan.item), Matrix(plan.zeros, 0, 0)
-    for column in range(0, stage.n_out, stage.panel):
-        first, last = my_rows(me, stage, column, rows, 1)
+    begin, end = my_columns(me, stage, stage.n_out)
+    for column in range(begin, end, stage.panel):
+        first, last = (0, rows) if stage.share else my_rows(me, stage, column, rows, 1)
         if first < last:
-            vectors = panel_of(me, stage, column)[1]
+            vectors = (min(stage.panel, end - column) + plan.lanes - 1) >> plan.lane_bits
             found = density(me, a.address + first * a.row, a.row, last - first, depth, depth, vectors)
             each = min(price(plan, found, depth, vectors) / vectors, 1.0)
             if not stage.skip and _has_few_rows(plan, stage, last - first, each):

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.cpu.host import Target
 from gpubp_kernels.cpu.records import DENSE_DEPTH, FORWARD, MASK_BITS, SCAN, TRAIN
+from gpubp_kernels.cpu.vector import LINE
 from gpubp_kernels.lowering import (
     DenseBackward,
     DenseForward,
@@ -14,6 +15,7 @@ from gpubp_kernels.lowering import (
     OuterProduct,
     OutputAndCost,
     Stage,
+    Tensor,
     lower,
     result_of,
 )
@@ -23,7 +25,7 @@ _BUFFER_BYTES = 1 << 26  # for a chunk's activations at most, unless the layers 
 _SLICE_WORK = 16_000  # vector FMAs, about 2 us: a smaller share of a step is not worth a thread
 _BARRIER_VALUES = 2000  # a barrier takes about as long as moving this many values between cores
 
-Split = Literal["rows", "panels", "inputs", "stages"]
+Split = Literal["rows", "panels", "inputs", "all inputs", "stages"]
 Kind = Literal["gather", "forward", "join", "rows", "cost", "output", "backward", "outer"]  # of stage
 _KINDS: dict[type, Kind] = {
     DenseForward: "forward",
@@ -35,8 +37,9 @@ _KINDS: dict[type, Kind] = {
 
 class Choice(NamedTuple):
     """With "rows", each slice takes rows of its own through the whole network. Otherwise the slices are a thread group
-    that shares each matmul: by "panels" of its result, or for the first layer by its "inputs". "stages" is
-    "panels" with each stage a phase of its own, so that Python can run a step piece by piece."""
+    that shares each matmul: by "panels" of its result, or else by its "inputs": for the first layer, or for "all
+    inputs". A member then keeps its weights to itself, and sends partial sums instead, which suits few rows. "stages"
+    is "panels" with each stage a phase of its own, so that Python can run a step piece by piece."""
 
     slices: int
     split: Split
@@ -76,12 +79,33 @@ def useful_threads(architecture: Architecture, rows: int, task: int, lanes: int)
     return min(max(step_work(architecture, rows, task, lanes) // _SLICE_WORK, 1), MAX_THREADS)
 
 
+def divided(split: Split, kind: Kind, stage: Stage) -> Tensor | None:
+    """The tensor by whose columns the members share a stage, if they do."""
+    match stage:
+        case DenseForward() if kind == "join":
+            tensor = stage.a if stage.hidden else None
+        case DenseForward() | OuterProduct():
+            tensor = stage.a_in
+        case DenseBackward():
+            tensor = stage.then.delta
+        case _:
+            return None
+    return tensor if tensor and (split == "all inputs" or (split == "inputs" and tensor.layer == 0)) else None
+
+
+def columns_each(width: int, slices: int, target: Target) -> int:
+    """In whole cache lines, so that no two members write to one."""
+    return round_up(-(-width // slices), LINE // target.item)
+
+
 def stages_of(architecture: Architecture, goal: Goal, split: Split) -> list[tuple[Kind, Stage]]:
     """A chunk's stages with their kinds. The gather, a join and the outputs repeat the lowered stage beside them."""
     lowered = lower(architecture, goal)
-    stages = [(_KINDS.get(type(stage), "rows"), stage) for stage in lowered]
-    if split == "inputs":
-        stages.insert(1, ("join", lowered[0]))
+    stages: list[tuple[Kind, Stage]] = []
+    for stage in lowered:
+        stages.append((kind := _KINDS.get(type(stage), "rows"), stage))
+        if kind == "forward" and divided(split, kind, stage):
+            stages.append(("join", stage))
     if not goal.backward:
         stages.append(("output", lowered[-1]))
     return [("gather", lowered[0]), *stages]
@@ -91,19 +115,19 @@ def cuts(stages: Sequence[tuple[Kind, Stage]], split: Split, target: Target, spa
     """The stages at which a chunk's phases begin, and the end of the last.
 
     A thread group needs no barrier between two stages in which each member keeps to the same rows, or to the same
-    inputs, or to its own part of the gradient. None stands for a stage shared in any other way.
+    columns, or to its own part of the gradient. None stands for a stage shared in any other way.
     """
 
-    def sharing(position: int, kind: Kind, stage: Stage) -> str | None:
-        if split == "inputs" and position < 2:
-            return "inputs"
+    def sharing(kind: Kind, stage: Stage) -> object:
+        if kind != "outer" and (tensor := divided(split, kind, stage)):
+            return tensor
         if kind in ("forward", "backward"):
             return "rows" if result_of(stage).width <= target.panel_vectors * target.lanes else None
         return "gradient" if kind == "outer" else None if kind == "gather" and sparse else "rows"
 
     if split in ("rows", "stages"):
         return [0, len(stages)] if split == "rows" else list(range(len(stages) + 1))
-    ways = [sharing(position, *entry) for position, entry in enumerate(stages)]
+    ways = [sharing(*entry) for entry in stages]
     return [0, *(i for i, (before, way) in enumerate(pairwise(ways), 1) if not way or way != before), len(stages)]
 
 
@@ -142,10 +166,13 @@ def _traffic(architecture: Architecture, rows: int, task: int, slices: int, spli
         for w, (n_in, n_out) in zip(weights, _matrices(architecture), strict=True)
     ]
     n_in, n_out = _matrices(architecture)[0]
-    if split == "inputs":  # partial sums are written, sent and added; deltas come back
-        moved[0] = rows * n_out * (3 + backward)
-    elif n_out > target.panel_vectors * target.lanes:  # no delta passes through the first layer
+    if n_out > target.panel_vectors * target.lanes:  # no delta passes through the first layer
         moved[0] = rows * n_in
+    for layer, (n_in, n_out) in enumerate(_matrices(architecture)[: {"inputs": 1, "all inputs": None}.get(split, 0)]):
+        # Partial sums are written, sent and added, and deltas come back. Waiting for one FMA is like moving a value.
+        uneven = min(columns_each(n_in, slices, target) / n_in, 1) - 1 / slices
+        waiting = uneven * weights[layer] / target.lanes * (3 * rows + 16 if backward else rows)
+        moved[layer] = rows * round_up(n_out, target.lanes) * (1 + slices + backward) + waiting * (split != "inputs")
     phases = len(cuts(stages_of(architecture, Goal(backward), split), split, target, False)) - 1
     barriers = phases * -(-rows // _chunk(architecture, task, target))
     return barriers * _BARRIER_VALUES + sum(moved)
@@ -157,6 +184,8 @@ def choose(architecture: Architecture, rows: int, task: int, slices: int, target
     if slices > 1 and task != SCAN:
         by_inputs = architecture.multiplies_input and not sparse and architecture.n_in >= 64 * slices
         splits += ["panels", "inputs"] if by_inputs else ["panels"]
+        if architecture.is_plain and not sparse:
+            splits.append("all inputs")
     split = min(splits, key=lambda split: _traffic(architecture, rows, task, slices, split, target))
     chunk = _chunk(architecture, task, target)
     if split == "rows":

@@ -134,7 +134,11 @@ class StageEntry:
     delta: int
     above: int  # for a row formula's way back,
     terms: int  # and the address of an array of tensors
+    share: (
+        int  # each member's columns, if they are divided: of `left` in a forward or outer product, else of the result
+    )
     partial: int  # each member's partial z, if the thread group splits this layer's inputs
+    n_parts: int  # the members that have some of those
     number: int  # dropout
     threshold: int
     dropout_scale: float
@@ -147,8 +151,6 @@ class Slice:
     plan: int
     member: int  # of `members` in its thread group
     members: int
-    first_input: int  # the columns of x that it gathers
-    last_input: int
     activations: int  # shared in a thread group
     gradient: int  # likewise
     sums: int  # (block_rows, a panel)

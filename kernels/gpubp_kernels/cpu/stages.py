@@ -15,7 +15,7 @@ def gather(arguments: int) -> int:
     me, stage, first, last = stage_call(arguments)
     plan = plan_at(me.plan)
     job = job_at(plan.job)
-    if job.indptr or stage.partial:
+    if job.indptr or stage.share:
         first, last = 0, me.rows
     position, count = me.start + me.position + first, last - first
     if not me.window_first <= position <= me.window_end - count:

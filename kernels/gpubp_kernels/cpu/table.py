@@ -71,7 +71,8 @@ class StageTable:
             size = 8 * (chunk + x.width + 2) if starts else chunk * self._row(buffer[0])
             self._offsets |= dict.fromkeys(buffer, self._reserve(size))
         self.lists = self._reserve(32 * (kind.entries or 0) * self._listed)
-        self._partial = self._reserve(slices * chunk * self._row(result_of(self.stages[0][1]))) * (split == "inputs")
+        joined = (result_of(stage) for stage_kind, stage in self.stages if stage_kind == "join")
+        self._partials = {z: self._reserve(slices * chunk * self._row(z)) for z in joined}
         self.entries = memory.allocate(len(self.stages), STAGE)
         for entry, (stage_kind, stage) in zip(self.entries, self.stages, strict=True):
             result = x if stage_kind == "gather" else result_of(stage)
@@ -79,7 +80,7 @@ class StageTable:
             entry["panel"] = plan.panel_columns(result.width, layout.target)
             if stage_kind in _MATMULS:
                 entry["run"] = compiler.numba_function("matmuls", stage_kind)
-            for name, value in self._fields(stage_kind, stage).items():
+            for name, value in (self._fields(stage_kind, stage) | self._sharing(stage_kind, stage)).items():
                 entry[name] = value
 
     def _reserve(self, size: int) -> int:
@@ -94,6 +95,15 @@ class StageTable:
     def _link(self, write: compiler.KernelWriter, *settings: object) -> int:
         return kernel(write, self._layout.target, *settings)
 
+    def _sharing(self, stage_kind: plan.Kind, stage: Stage) -> dict[str, Any]:
+        (slices, split, _), target = self._kind.choice, self._layout.target
+        divided = plan.divided(split, stage_kind, stage)
+        fields = {"share": plan.columns_each(divided.width, slices, target) if divided else 0}
+        if isinstance(stage, DenseForward) and stage.a in self._partials:
+            each = plan.columns_each(stage.a_in.width, slices, target)
+            fields |= {"partial": self._partials[stage.a], "n_parts": -(-stage.a_in.width // each)}
+        return fields
+
     def _gather(self) -> dict[str, Any]:
         kind = self._kind
         if kind.entries is None:
@@ -104,7 +114,6 @@ class StageTable:
             "run": compiler.numba_function("stages", "gather"),
             "kernel": linked,
             "a": self._offsets[self._x],
-            "partial": self._partial,
         }
 
     def _fields(self, stage_kind: plan.Kind, stage: Stage) -> dict[str, Any]:
@@ -145,7 +154,7 @@ class StageTable:
             fields["weights_panel"] = layout.panels[block.number]
         if left:
             fields |= {"left": self._offsets[left], "left_row": self._row(left), "n_in": left.width}
-        return fields | ({"listed": self._listed, "partial": self._partial} if left == self._x else {})
+        return fields | ({"listed": self._listed} if left == self._x else {})
 
     def _hadamard(self, then: Hadamard) -> dict[str, Any]:
         at = self._offsets

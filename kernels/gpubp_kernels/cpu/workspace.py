@@ -19,9 +19,6 @@ class Workspace:
         allocate, grouped = memory.allocate, split != "rows"
         self.job, self.plan, self.slices = allocate(JOB.itemsize).data, allocate(1, PLAN), allocate(slices, SLICE)
         self.table = table = StageTable(layout, kind)
-        bounds = [0, sizes[0]]
-        if split == "inputs":
-            bounds = [min(round_up(sizes[0] * i // slices, LINE // target.item), sizes[0]) for i in range(slices + 1)]
         panel_row, copies = target.panel_vectors * target.vector_bytes, 1 if grouped else slices
         activations = allocate((copies, table.size + PAGE))  # tiles read a little past an array's end
         gradient = self.gradient = layout.allocate(copies if kind.goal.backward else 0)
@@ -44,7 +41,7 @@ class Workspace:
         )  # fmt: skip
         _fill(
             self.slices, index=range(slices), plan=self.plan, member=range(slices) if grouped else 0,
-            members=slices if grouped else 1, first_input=bounds[:-1], last_input=bounds[1:],
+            members=slices if grouped else 1,
             activations=list(activations), gradient=list(gradient) or 0, packed=list(packed), sums=list(sums),
             window=list(order),
         )  # fmt: skip
