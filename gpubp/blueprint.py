@@ -109,7 +109,7 @@ class Blueprint:
         n_skips = sum(isinstance(each, Dense) and each.skip is not None for each in architecture.operations)
         for operation, blocks in zip(architecture.operations, architecture.operation_blocks, strict=True):
             if isinstance(operation, Rowwise):
-                for block, value in zip(blocks, operation.initial, strict=True):
+                for block, (_, value) in zip(blocks, operation.vectors, strict=True):
                     block.bias.view(flat)[:] = value
             elif weight := blocks[0].weight:
                 w, init = weight.view(flat), next(activations).init if operation.unit else "glorot"

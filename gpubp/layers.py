@@ -13,12 +13,17 @@ from gpubp_kernels.architecture import Dense, Operation, Rowwise
 from gpubp_kernels.formulas import RowFormula, Unit, Z, row_formula
 from gpubp_kernels.symbolic.expr import variable
 
+KINDS: dict[str, type[Layer]] = {}  # by the name under which a model file has them
+
 
 @dataclass(frozen=True)
 class Layer(ABC):
     """An entry of a network's `layers` that is not a width. Its fields are its settings, and are saved with it."""
 
     n_activations: ClassVar[int] = 0  # its entries in the lists of activations and of dropout rates
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
 
     @abstractmethod
     def operations(self, position: int, width: int, units: Iterator[Unit]) -> list[Operation]:
@@ -32,18 +37,18 @@ class Layer(ABC):
 class RowLayer(Layer):
     """A formula on each row, written with `gpubp.ops`. Its derivatives come from the expression."""
 
-    group: ClassVar[str]  # its parameters are named `group.N.parameter`
+    group: ClassVar[str] = ""  # its parameters are named `group.N.parameter`; by default, after the class
     initial: ClassVar[dict[str, float]] = {}  # each parameter is a vector like the row, and starts at this value
 
     @abstractmethod
     def formula(self, *a_and_parameters: Any) -> Any: ...
 
     def row_formula(self) -> RowFormula:
-        parameters = tuple(map(variable, self.initial))
+        parameters = tuple(variable(f"parameter{i}") for i in range(len(self.initial)))
         return row_formula(self.formula(Z, *parameters), parameters)
 
     def operations(self, position: int, width: int, units: Iterator[Unit]) -> list[Operation]:
-        return [Rowwise(self.row_formula(), self.group, tuple(self.initial.values()))]
+        return [Rowwise(self.row_formula(), self.group or type(self).__name__.lower(), tuple(self.initial.items()))]
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ class LayerNorm(RowLayer):
     def formula(self, *a_and_parameters: Any) -> Any:
         a, scale, shift = a_and_parameters
         centred = a - ops.mean(a)
-        return centred * (1 / ops.sqrt(ops.mean(centred * centred) + self.EPSILON)) * scale + shift
+        variance = ops.mean(centred * centred) + self.EPSILON
+        return centred * (ops.sqrt(variance) / variance) * scale + shift  # NaN if it overflows, where 1 / sqrt gives 0
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,6 @@ class Residual(Layer):
     def operations(self, position: int, width: int, units: Iterator[Unit]) -> list[Operation]:
         norm = LayerNorm().operations(position, width, units)
         return [*norm, Dense(self.hidden, next(units)), Dense(width, skip=position)]
-
-
-KINDS: dict[str, type[Layer]] = {kind.__name__: kind for kind in (LayerNorm, Residual)}
 
 
 def restore_layer(description: Any) -> Any:

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any, NoReturn, Self
 from weakref import WeakSet
 
@@ -43,6 +42,19 @@ class _Copies(list[HostArray]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+class _NamedCopies(dict[str, HostArray]):
+    """The same for a dict."""
+
+    def __setitem__(self, name: str, value: Any) -> NoReturn:
+        raise TypeError(
+            "a network's parameters are copies, so assigning to one would change nothing: give "
+            "{name: value} to net.set_parameters"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Model:
@@ -149,9 +161,9 @@ class Model:
         return _Copies(self.architecture.split(self._read_only())[1])
 
     @property
-    def parameters(self) -> Mapping[str, HostArray]:
+    def parameters(self) -> dict[str, HostArray]:
         """Read-only copies of all parameters, by their names in the model file."""
-        return MappingProxyType(self.architecture.named(self._read_only()))
+        return _NamedCopies(self.architecture.named(self._read_only()))
 
     def _read_only(self) -> HostArray:
         with self._lock:

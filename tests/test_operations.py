@@ -33,8 +33,7 @@ class Sharpen(layers.RowLayer):
     """A row operation that no engine knows of: it has a setting, a maximum, and a parameter inside a sum."""
 
     power: float
-    group = "sharpen"
-    initial: ClassVar = {"gain": 1.0}
+    initial: ClassVar = {"delta": 1.0}  # a name that kernels have a use for too
 
     def formula(self, a, gain):
         return a * ops.softmax(self.power * gain * a) + 0.1 * ops.max(a)
@@ -44,15 +43,8 @@ class Sharpen(layers.RowLayer):
 class Swish(layers.RowLayer):
     """An element-wise one, with no parameter."""
 
-    group = "swish"
-
     def formula(self, a):
         return a * ops.sigmoid(a)
-
-
-@pytest.fixture(autouse=True)
-def new_kinds(monkeypatch):
-    monkeypatch.setattr(layers, "KINDS", layers.KINDS | {"Sharpen": Sharpen, "Swish": Swish})
 
 
 def forward(net, parameters, x):
@@ -80,7 +72,7 @@ def forward(net, parameters, x):
             case Residual():
                 a = a + dense(ACTIVATIONS[next(activations).name](dense(norm(a))))
             case Sharpen(power):
-                e = np.exp(power * p[f"{take('sharpen')}.gain"] * a)
+                e = np.exp(power * p[f"{take('sharpen')}.delta"] * a)
                 a = a * e / e.sum(axis=1, keepdims=True) + 0.1 * np.take_along_axis(a, a.real.argmax(1)[:, None], 1)
             case Swish():
                 a = ACTIVATIONS["silu"](a)
@@ -218,6 +210,36 @@ def test_both_exporters(shape):
     module = gpubp.to_torch(net)
     assert sum(p.numel() for p in module.parameters()) == sum(p.size for p in net.parameters.values())
     assert_close(module(torch.tensor(x)).detach().numpy(), expected, ROUNDING["float32"])
+    if shape != "new operations":
+        back = gpubp.from_torch(module, device="cpu")
+        assert (back.layers, back.activations) == (net.layers, net.activations)
+        assert_same_tensors(back.parameters, net.parameters, 0)
+
+
+def test_norms_from_torch():
+    torch = pytest.importorskip("torch")
+    nn, x = torch.nn, torch.linspace(-1, 2, 15).reshape(3, 5) ** 2
+    module = nn.Sequential(nn.LayerNorm(5, elementwise_affine=False), nn.Linear(5, 4), nn.LayerNorm(4), nn.Linear(4, 2))
+    nn.init.uniform_(module[2].weight)
+    assert_close(gpubp.from_torch(module, device="cpu").predict(x), module(x).detach().numpy(), ROUNDING["float32"])
+    for modules, message in [
+        ([nn.LayerNorm(5, eps=1e-3), nn.Linear(5, 2)], "eps=1e-5"),
+        ([nn.LayerNorm(4), nn.Linear(5, 2)], "cannot follow"),
+        ([nn.Linear(5, 4), nn.LayerNorm(4), nn.ReLU(), nn.Linear(4, 2)], "right after a Linear"),
+        ([nn.Linear(5, 4), nn.LayerNorm(4)], "must end in a Linear"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gpubp.from_torch(nn.Sequential(*modules))
+
+
+def test_a_variance_that_overflows_is_an_error(network):
+    with pytest.raises(ValueError, match="row 1"):
+        network([3, LayerNorm(), 2]).predict([[1, 2, 3], [1e20, -2e20, 3]])
+
+
+def test_estimators_take_only_widths():
+    with pytest.raises(TypeError, match=r"use gpubp\.Network"):
+        gpubp.MLPClassifier((8, Residual(4))).fit(np.eye(4), [0, 1, 0, 1])
 
 
 def test_rows_are_traced_by_entry_of_layers():
@@ -242,7 +264,8 @@ def test_parameters_by_name():
     net.set_parameters([w * 0 for w in net.weights], net.biases)
     before = net.parameters
     assert before["norms.0.scale"].tolist() == [1, 2, 3, 4]
-    with pytest.raises(TypeError):
+    assert_same_tensors(copy.deepcopy(before), pickle.loads(pickle.dumps(before)), 0)
+    with pytest.raises(TypeError, match="set_parameters"):
         before["norms.0.scale"] = np.zeros(4)
     for wrong, message in [
         ({"norms.0.shift": np.ones(4), "norms.2.scale": np.ones(4)}, "unknown parameter 'norms.2.scale'"),

@@ -30,6 +30,7 @@ from gpubp.estimators.raw import RawView
 from gpubp.estimators.rows import EncodedRows
 from gpubp.estimators.running import Running, has_moved
 from gpubp.estimators.solvers import Monitor, make_optimizer
+from gpubp.layers import Layer
 from gpubp.network import Network
 from gpubp.optimizers import LBFGS
 from gpubp.tabular.target import TargetSpec
@@ -115,6 +116,8 @@ class BaseMLP(BaseEstimator, ABC):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Self:
         hidden = list(self.hidden_layer_sizes) if np.iterable(self.hidden_layer_sizes) else [self.hidden_layer_sizes]
+        if any(isinstance(width, Layer) for width in hidden):
+            raise TypeError("hidden_layer_sizes takes only widths: for Residual or LayerNorm, use gpubp.Network")
         if any(size <= 0 for size in hidden):
             raise ValueError(f"hidden_layer_sizes must be > 0, got {hidden}.")
         if incremental and self.early_stopping:

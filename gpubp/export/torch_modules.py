@@ -1,16 +1,16 @@
 """A network as a `torch.nn.Sequential`, and back."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gpubp import ops
 from gpubp.activations import ACTIVATIONS, Activation
 from gpubp.costs import Cost
-from gpubp.layers import LayerNorm
+from gpubp.layers import Layer, LayerNorm, Residual
 from gpubp.network import Network
 from gpubp_kernels.architecture import Rowwise
 from gpubp_kernels.backend import HostArray
@@ -164,34 +164,83 @@ def _activation_modules(f: Activation) -> list[nn.Module]:
 def from_sequential(sequential: nn.Module, cost: str | Cost | None, settings: dict[str, Any]) -> Network:
     if not _is_sequence(sequential):
         raise TypeError(f"from_torch takes a torch.nn.Sequential, not {type(sequential).__name__}")
-    linears: list[nn.Linear] = []
-    activations: list[Activation | None] = []
-    scaling = None
-    for module in _flatten(sequential):
-        if type(module) is nn.Linear:
-            if linears and module.in_features != linears[-1].out_features:
-                raise ValueError(f"{module} cannot follow {linears[-1]}")
-            linears.append(module)
-            activations.append(None)
-        elif type(module) is InputScaling and not linears and scaling is None:
-            scaling = module.scaling
-        else:
-            activation = _activation(module)
-            if not linears or activations[-1] is not None:
-                raise ValueError(f"each activation must come right after a Linear, and {module} does not")
-            activations[-1] = activation
-    if not linears:
+    modules = list(_flatten(sequential))
+    scaling = modules.pop(0).scaling if modules and type(modules[0]) is InputScaling else None
+    found = _Layers()
+    for module in modules:
+        found.add(module)
+    if not found.linears:
         raise ValueError("the module has no Linear layer")
-    *hidden, output = activations
+    if isinstance(found.layers[-1], Layer):
+        raise ValueError("the module must end in a Linear layer, with or without an activation")
+    *hidden, output = found.activations
     if cost is None:
         cost = _COSTS.get(output.name, "quadratic") if output else "quadratic"
-    settings = {"precision": "float64" if linears[0].weight.dtype == torch.float64 else "float32"} | settings
-    layers = [linears[0].in_features, *(linear.out_features for linear in linears)]
+    settings = {"precision": "float64" if found.linears[0].weight.dtype == torch.float64 else "float32"} | settings
+    layers = [found.linears[0].in_features, *found.layers]
     net = Network(layers, [f or "identity" for f in hidden], cost, output, **settings)
-    biases = [np.zeros(linear.out_features) if linear.bias is None else linear.bias for linear in linears]
-    net.set_parameters([linear.weight for linear in linears], biases)
+    parts = ("layers", found.linears, ("weight", "bias")), ("norms", found.norms, ("scale", "shift"))
+    net.set_parameters(
+        {
+            f"{group}.{i}.{name}": tensor
+            for group, owners, names in parts
+            for i, owner in enumerate(owners)
+            for name, tensor in zip(names, (owner.weight, owner.bias), strict=True)
+            if tensor is not None  # an absent one keeps its initial value, which changes nothing
+        }
+    )
     net.scaling = scaling
     return net
+
+
+class _Layers:
+    """A network's `layers` after the input, and its activations, read from modules one at a time."""
+
+    def __init__(self) -> None:
+        self.layers: list[int | Layer] = []
+        self.activations: list[Activation | None] = []
+        self.linears: list[nn.Linear] = []
+        self.norms: list[nn.LayerNorm] = []
+        self._width: int | None = None
+        self._last: nn.Module | None = None
+
+    def add(self, module: nn.Module) -> None:
+        if type(module) is nn.Linear:
+            self._follow(module, module.in_features, module.out_features)
+            self.linears.append(module)
+            self.layers.append(module.out_features)
+            self.activations.append(None)
+        elif type(module) is nn.LayerNorm:
+            if len(module.normalized_shape) != 1 or module.eps != LayerNorm.EPSILON:
+                raise ValueError(f"{module} has no counterpart here: a LayerNorm takes one row, with eps=1e-5")
+            self._follow(module, *module.normalized_shape * 2)
+            self.norms.append(module)
+            self.layers.append(LayerNorm())
+        elif type(module) is Skip:
+            self._add_block(module)
+        else:
+            activation = _activation(module)
+            if type(self._last) is not nn.Linear:
+                raise ValueError(f"each activation must come right after a Linear, and {module} does not")
+            self.activations[-1] = activation
+        self._last = module
+
+    def _follow(self, module: nn.Module, n_in: int, n_out: int) -> None:
+        if self._width not in (None, n_in):
+            raise ValueError(f"{module} cannot follow a layer that is {self._width} wide")
+        self._width = n_out
+
+    def _add_block(self, block: Skip) -> None:
+        start = len(self.layers)
+        for module in chain.from_iterable(map(_flatten, block)):
+            self.add(module)
+        match self.layers[start:]:
+            case [LayerNorm(), int(hidden), int(width)] if (
+                self.activations.pop() is None and (width,) == self.norms[-1].normalized_shape
+            ):
+                self.layers[start:] = [Residual(hidden)]
+            case _:
+                raise ValueError(f"{block} is not a LayerNorm, a Linear, an activation and a Linear back to its width")
 
 
 def _is_sequence(module: object) -> bool:
@@ -216,8 +265,8 @@ def _activation(module: nn.Module) -> Activation:
         if expression is None:
             known = ", ".join(kind.__name__ for kind in _FORMULAS)
             raise ValueError(
-                f"{module} has no counterpart here. Linear, Dropout, Flatten and Identity have, and so have {known}; "
-                "GELU only with approximate='tanh'"
+                f"{module} has no counterpart here. Linear, LayerNorm, Dropout, Flatten and Identity have, and so have "
+                f"{known}; GELU only with approximate='tanh'"
             )
         custom = Activation(lambda z: expression, init="he", name=type(module).__name__)
     return next((f for f in ACTIVATIONS.values() if f.expression is expression), custom)

@@ -35,7 +35,7 @@ class Rowwise:
 
     formula: RowFormula
     group: str
-    initial: tuple[float, ...] = ()  # the value at which each parameter starts
+    vectors: tuple[tuple[str, float], ...] = ()  # for each of the formula's parameters, its name and its initial value
 
 
 Operation = Dense | Rowwise
@@ -131,7 +131,7 @@ class Architecture:
             if isinstance(operation, Dense):
                 own = [add(f"{prefix}.weight", f"{prefix}.bias", width, operation.n_out)]
             else:
-                own = [add(None, f"{prefix}.{symbol.label}", 0, width) for symbol in operation.formula.parameters]
+                own = [add(None, f"{prefix}.{name}", 0, width) for name, _ in operation.vectors]
             owned.append(tuple(own))
         return tuple(owned)
 

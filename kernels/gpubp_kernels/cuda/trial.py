@@ -81,7 +81,8 @@ def parameters(architecture: Architecture, rng: np.random.Generator, size: float
     for w in architecture.split(flat)[0]:
         w *= 20 / np.sqrt(w.shape[1])
     for operation, blocks in zip(architecture.operations, architecture.operation_blocks, strict=True):
-        for block, initial in zip(blocks, operation.initial if isinstance(operation, Rowwise) else (), strict=False):
+        vectors = operation.vectors if isinstance(operation, Rowwise) else ()
+        for block, (_, initial) in zip(blocks, vectors, strict=False):
             block.bias.view(flat)[:] += initial
     return flat
 
