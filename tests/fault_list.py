@@ -15,6 +15,10 @@ def case(name):
     return f"test_cuda_coverage.py::test_a_case_on_the_emulator[{name}]"
 
 
+def tile(name):
+    return f"test_cuda_tiles.py::test_the_three_matmuls_are_those_of_the_rounded_operands[emulator-{name}]"
+
+
 def far(launch):
     return f"test_cuda_offsets.py::test_a_few_blocks_reach_far[emulator-{launch}]"
 
@@ -53,7 +57,7 @@ _BY_FILE = {
          far("finish_a_huge_matrix")),
     ],
     "csrc/forward.cu": [
-        ("a 32-bit offset of the skip", "Index(corner.row + piece.row)", "unsigned(corner.row + piece.row)",
+        ("a 32-bit offset of the skip", "Index(corner.row + row)", "unsigned(corner.row + row)",
          far("skips_forward")),
     ],
     "csrc/hadamard.cuh": [
@@ -76,7 +80,9 @@ _BY_FILE = {
         ("cvt: the operands are swapped", '"f"(high), "f"(low)', '"f"(low), "f"(high)', case("library, bf16")),
         ("ldmatrix: .trans is dropped", ".x4.trans.shared", ".x4.shared", case("narrow, stacked")),
         ("max: .NaN is dropped", "max.NaN.f32", "max.f32", case("NaN in float32")),
-        ("mma: b's halves are swapped", "{%8, %9}", "{%9, %8}", case("narrow, stacked")),
+        ("mma: b's halves are swapped", "%7}, {%8, %9}", "%7}, {%9, %8}", case("narrow, stacked")),
+        ("tile's mma: b's halves are swapped in tf32", '"{%8, %9}', '"{%9, %8}', case("general, tf32")),
+        ("tile's cp.async: the edge is not masked", "exists ? 16 : 0", "16", tile("float32-32")),
         ("st: two values are swapped", "[%0], {%1, %2, %3, %4}", "[%0], {%1, %3, %2, %4}",
          case("general, deep and clipped")),
         ("st: the second half has no offset", "[%0 + 16]", "[%0]", case("general, large tiles")),
@@ -136,10 +142,29 @@ _BY_FILE = {
         ("a row's weight is not in its check", "!is_finite(cost * weight)", "!is_finite(cost)",
          case("a weighted cost overflows")),
     ],
+    "csrc/panel.cuh": [
+        ("the tile has a 32-bit offset", "    Index ld;", "    unsigned ld;", far("gradient")),
+        ("the tile reads past a row's end", " && k < columns", "", tile("float32-32")),
+        ("the tile sums rows past the batch", "k + copy * DOWN < rows", "k < rows", tile("float32-16")),
+        ("the tile is not swizzled", "run % KEYS * STRIDE;", "0;", tile("bf16-64")),
+    ],
     "csrc/tile.cuh": [
-        ("a 32-bit offset", "Index ld;", "unsigned ld;", far("gradient")),
-        ("the last slice is left out", "slice < SLICES; ++slice", "slice < min(SLICES, 15); ++slice",
-         case("general, deep and clipped")),
+        ("the last slice is left out", "slice < TileSums::SLICES; ++slice",
+         "slice < min(TileSums::SLICES, 15); ++slice", tile("float32-16")),
+        ("a stage is not waited for", "<STAGES - 2>", "<STAGES - 1>", tile("float32-64")),
+        ("an empty group is not committed", "if constexpr (ASYNC) commit_copies();",
+         "if (ASYNC && k < inner) commit_copies();", tile("float32-64")),
+        ("a stage has no barrier", "__syncthreads();  // this stage is whole", "//",
+         case("general, 8 x 8 by plain loads")),
+        ("the stage in use is fetched into", "fetch(spent,", "fetch(stage,", tile("tf32-128")),
+        ("the sums overwrite the panels", "__syncthreads();  // the panels, or", "//", tile("float32-32")),
+        ("the second half repeats the first", "put_down(TileSums::HALVES - 1)", "put_down(0)", case("general, bf16")),
+    ],
+    "csrc/tile_sums.cuh": [
+        ("tf32 is cut off and not rounded", "0x1p-11f", "0.0f", tile("tf32-32")),
+        ("8 x 8: both halves have the first one's rows", "half * 4 * SIDE", "0", tile("float32-128")),
+        ("a fragment's words are in the wrong order", "a[i + 1][w], a[i][w + 1]", "a[i][w + 1], a[i + 1][w]",
+         case("general, bf16")),
     ],
     "narrow_tiling.py": [
         ("narrow's deltas have too little room", "max(widths[layer], widths[layer - 1] if layer > 1 else 0)",

@@ -1,12 +1,14 @@
 """Contexts in which `device="cuda"` means the emulator, or a real GPU."""
 
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import pytest
 from processes import lacking
 
 import gpubp
 from gpubp import devices
+from gpubp_kernels.cuda import general_tiling
 
 
 @contextmanager
@@ -28,6 +30,11 @@ def real_gpu():
     except gpubp.DeviceError as error:
         pytest.skip(str(error))
     return nullcontext()
+
+
+def tiles_of(tile):
+    """A context in which new plans take this general tile for every matmul."""
+    return patch.object(general_tiling, "tile_for", lambda launch, limits: tile)
 
 
 def on_plan(plan, *arguments, capacity=0, **settings):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cuda_layers import Bypass, Mix, Peak
-from gpus import on_plan
+from gpus import on_plan, tiles_of
 from support import assert_close, assert_same_bits, make_data, rounding, with_random_biases
 from test_cuda_plans import whole_numbers
 
@@ -82,16 +82,21 @@ def trains(*network, rows, batch, optimizer, form=np.float32, clip=None, l2=0.5,
         assert_close(*results, tolerance(net, twin, 2 * rows))
 
 
+def in_tiles(tile, case, *network, **settings):
+    with tiles_of(tile):
+        case(*network, **settings)
+
+
 def streams(*network, **settings):
     """The same with no room for the data, which comes from the host a few batches at a time."""
     with patch.object(feed, "PIECE_BYTES", 2000), patch.object(devices.gpu("cuda"), "available_memory", lambda: 0):
         trains(*network, **settings)
 
 
-def steps_exactly(plan, layers, *, rows, form=np.float32, labels=False, **card):
-    """A prediction and one step with dropout in bf16, on numbers that it holds exactly. So the bound is float32's."""
+def steps_exactly(plan, layers, *, rows, form=np.float32, labels=False, precision="bf16", **card):
+    """A prediction and one step with dropout, on numbers that bf16 holds exactly. So the bound is float32's."""
     activations = [ABSOLUTE, "relu", "relu"][: sum(getattr(entry, "n_activations", 1) for entry in layers[1:-1])]
-    with twins(plan, "bf16", layers, activations, "quadratic", **card) as (net, twin):
+    with twins(plan, precision, layers, activations, "quadratic", **card) as (net, twin):
         x, y = whole_numbers(net, rows)
         x, y = in_form(form, x, []), y.argmax(axis=1) if labels else y
         twin.set_parameters(net.parameters)
@@ -212,6 +217,12 @@ CASES = {
     "general, large and clipped": partial(
         trains, "general", "float32", [600, 450], "relu", rows=2, batch=2, optimizer=SGD, clip=0.1
     ),
+    "general, 8 x 8 by plain loads": partial(
+        in_tiles, 64, trains, "general", "float32", [70, 75, 70], "tanh", rows=70, batch=70, optimizer=SGD,
+        capability=75,
+    ),
+    "general, bf16": partial(in_tiles, 128, steps_exactly, "general", [70, 135, 17], rows=130),
+    "general, tf32": partial(in_tiles, 16, steps_exactly, "general", [20, 33, 17], rows=20, precision="tf32"),
     "general, streamed": partial(
         streams, "general", "float64", [20, 9, 3], "tanh", "huber", rows=31, batch=4, optimizer=ADAM
     ),

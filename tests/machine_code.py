@@ -65,13 +65,15 @@ class Disassembly:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
             text = subprocess.run([_nvdisasm(), "-c", path], capture_output=True, text=True, check=True).stdout
-        self.all, self.loops, labels = [], [], {}
-        for label, _, opcode, operands in _LINE.findall(text):
+        self.all, self.loops, labels, last_exit = [], [], {}, -1
+        for label, predicate, opcode, operands in _LINE.findall(text):
             if label:
                 labels[label] = len(self.all)
-            else:
+            elif predicate != "@!PT ":  # which never runs: the assembler puts three such reads before `cp.async`
                 self.all.append(opcode)
-            if opcode.startswith("BRA") and (target := re.search(r"\.L_x_\d+", operands)[0]) in labels:
+            if opcode == "EXIT" and not predicate:  # what follows lies out of line, and its way back is not a loop
+                last_exit = len(self.all) - 1
+            if opcode.startswith("BRA") and labels.get(target := re.search(r"\.L_x_\d+", operands)[0], -1) > last_exit:
                 self.loops.append(self.all[labels[target] :])
 
 

@@ -26,8 +26,8 @@ def cupy(machine):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "complaint"),
     [
-        ("tile.cuh", "__syncthreads();  // the panels are whole", "", "shared memory"),
-        ("tile.cuh", "__syncthreads();  // the panels may be overwritten", "", "race in shared memory"),
+        ("tile.cuh", "__syncthreads();  // this stage is whole", "//", "shared memory"),
+        ("tile.cuh", "__syncthreads();  // the panels, or", "//", "race in shared memory"),
         ("tile.cuh", "row < rows &&", "row <= rows &&", "out of bounds"),
         ("forward.cu", "load(layer.b + column)", "load(layer.b + column + 1)", "misaligned"),
         ("head.cu", "batch.costs[blockIdx.x]", "batch.costs[0]", "race in global memory"),

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from cuda_layers import Bypass, Peak
-from gpus import emulated
+from gpus import emulated, tiles_of
 from machine_code import Disassembly, compiled, having, nvrtc
 
 import gpubp
@@ -35,7 +35,7 @@ TRAINING = Goal(backward=True)
 WORKLOADS = [
     ([784, 256, 128, 10], 128, "float32", "small"),
     ([32, 64, 64, 64, 64, 16], 262_144, "bf16", "narrow"),
-    ([784, 1024, 1024, 10], 32, "float32", "general"),
+    ([784, 1024, 1024, 10], 128, "float32", "general"),
     ([784, 1024, 1024, 10], 1024, "tf32", "library"),
     ([784, 1024, 1024, 10], 1024, "bf16", "library"),
 ]
@@ -70,16 +70,35 @@ ROW_KERNELS = {"row_forward", "row_backward"}
 FLOAT64_INSTRUCTIONS = {"rows": 1, "head": 2 + 6, "narrow": 4 * 2 + 6}
 
 
+def assert_the_tiles_loop(kernel, code):
+    """Operands come by `cp.async` where the card has it, and each read of them feeds as much arithmetic as it can."""
+    constants = dict(re.findall(r"constexpr auto (\w+) = (\w+);", "".join(kernel.formulas)))
+    tile, span, is_async = int(constants["TILE"]), int(constants["SPAN"]), int(constants["STAGES"]) > 2
+    if constants["TF32"] == "true":
+        opcode, count, reads = r"HMMA\.1688\.F32\.TF32", {16: 4, 128: 32}.get(tile, 16), {16: 8, 128: 12}.get(tile, 8)
+    elif constants["BF16"] == "true":
+        opcode, count, reads = r"HMMA\.16816\.F32\.BF16", {16: 2, 128: 16}.get(tile, 8), {16: 8, 128: 12}.get(tile, 8)
+    else:
+        opcode, count, reads = "FFMA", 4 * span * span, 2 * span
+    loops = sorted((loop for loop in code.loops if len(having(opcode, loop)) == count), key=len)
+    width = "(64|128)" if tile == 16 and opcode != "FFMA" else "128"
+    assert having("LDS", loops[0]) == having(rf"LDS\S*\.{width}", loops[0])
+    assert len(having("LDS", loops[0])) <= reads
+    stage = next(loop for loop in loops if having("BAR", loop))
+    fetches = having(r"LDGSTS\S*\.128" if is_async else r"LDG\.\S*128", stage)
+    assert having(r"LD(G|GSTS|L)?\b", stage) == fetches
+    assert (len(fetches), len(having("BAR", stage)), bool(having("STS", stage))) == (4, 1, not is_async)
+
+
 def assert_wide_accesses(kernel, code):
     packs = r"STG\S*\.(128|64)" if kernel.name == "finish" and kernel.operand == BF16 else r"STG\S*\.128"
     if kernel.name in NARROW_STORES:
         assert having(r"LDG\S*\.128", code.all)
         assert len(having("STG", code.all)) - len(having(packs, code.all)) <= NARROW_STORES[kernel.name]
         for loop in (loop for loop in code.loops if having(r"LDG\S*\.128", loop)):
-            assert having(r"LDG?\.", loop) == having(r"LDG\S*\.128", loop)
+            assert having(r"LD(G|GSTS)?\.", loop) == having(r"LDG\S*\.128", loop)
     if kernel.name in ("forward", "delta", "gradient"):
-        innermost = min((loop for loop in code.loops if len(having("FFMA", loop)) >= 64), key=len)
-        assert having("LD", innermost) == having(r"LDS\S*\.128", innermost)
+        assert_the_tiles_loop(kernel, code)
     if kernel.name == "rows":
         assert len(having(r"LDG\S*\.128", code.all)) >= 16  # the weights
     if kernel.name == "stage":
@@ -144,6 +163,27 @@ def test_the_machine_code_of_blocks(capability, plan, precision, width):
                 assert having(r"LDG?\.", part) == having(r"LDG\S*\.128", part), kernel.name
             assert bool(having("BAR", code.all)) == (width > 512)
             assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128  # two blocks to a multiprocessor
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "tile"),
+    [
+        (75, "float32", 128), (80, "float32", 128), (80, "tf32", 64), (80, "bf16", 128), (89, "tf32", 128),
+        (89, "bf16", 32), (90, "tf32", 32), (90, "bf16", 64), (100, "bf16", 16), (120, "tf32", 16), (120, "bf16", 64),
+    ],
+)  # fmt: skip
+def test_the_machine_code_of_the_general_tile(capability, precision, tile):
+    nvrtc()
+    with tiles_of(tile):
+        _, kernels = kernels_of(capability, [256, 256, 256], Work(256, TRAINING), precision, "general")
+    for kernel in {kernel.name: kernel for kernel in kernels if kernel.name in NARROW_STORES}.values():
+        report, _, cubin = compiled(kernel, capability)
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report, kernel.name
+        assert_wide_accesses(kernel, code := Disassembly(cubin))
+        assert bool(having("LDGSTS", code.all)) == (capability >= 80)
+        assert bool(having("HMMA", code.all)) == (precision != "float32")
+        if capability >= 80:  # a multiprocessor has 1 KiB more than a block may ask for, and keeps that for each block
+            assert 2 * shared_bytes(kernel, report) + 1024 <= CARDS[capability].shared
 
 
 def every_operation(a, y):

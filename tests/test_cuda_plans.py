@@ -23,7 +23,7 @@ from gpubp_kernels.lowering import Goal
 
 H100 = Limits(90, 132, 232_448, 80 << 30)
 LIBRARY_ROWS = 64
-TENSOR_PLANS = [("narrow", "bf16"), ("library", "bf16"), ("library", "tf32")]
+TENSOR_PLANS = [("narrow", "bf16"), ("library", "bf16"), ("library", "tf32"), ("general", "bf16")]
 PLANS = [("general", "float32"), ("small", "float32"), ("library", "float32"), *TENSOR_PLANS]
 
 
@@ -79,7 +79,9 @@ def needs_tensor_cores(net, precision):
         ([32, 64, 64, 64, 64, 16], 262_144, "float32", "library"),
         ([128] * 6, 262_144, "bf16", "library"),
         ([784, 1024, 1024, 10], 1024, "tf32", "library"),
-        ([784, 1024, 1024, 10], 32, "float32", "general"),
+        ([784, 1024, 1024, 10], 256, "float32", "general"),
+        ([784, 1024, 1024, 10], 128, "tf32", "general"),
+        ([784, 1024, 1024, 10], 128, "bf16", "general"),
         ([1024, 4096, 4096, 4096, 1000], 4096, "bf16", "library"),
         ([1024, 4096, 4096, 4096, 1000], 4096, "float64", "library"),
         ([8] * 101, 32, "float32", "general"),

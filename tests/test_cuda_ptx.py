@@ -98,6 +98,39 @@ def test_a_wrong_statement_is_refused(machine, complaint):
         run(f"alignas(16) __shared__ float staged[128]; {cases}", [list(MISTAKES).index(complaint)], np.zeros(128))
 
 
+COPY = """
+    alignas(16) __shared__ float staged[2][128];
+    for (int i = 0; i < 2; ++i)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2; cp.async.commit_group;"
+                     ::"r"(unsigned(__cvta_generic_to_shared(staged[i] + 4 * t))),
+                       "l"(__cvta_generic_to_global(x + 4 * t)), "r"(t % 2 ? 0 : 16) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(1) : "memory");
+    __syncthreads();
+    y[t] = staged[0][127 - 4 * t];
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+"""
+
+
+def test_a_copy_lands_when_its_group_is_waited_for(cuda):
+    if gpubp.devices.gpu("cuda").limits.capability < 80:
+        pytest.skip("this GPU has no cp.async")
+    x = np.arange(128)
+    np.testing.assert_array_equal(run(COPY, x, np.ones(32)), x[::-4] * (np.arange(32) % 2))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("= staged[0]", "= staged[1]", "has not been written"),
+        ("__syncthreads();", "", "has not been written|race in shared memory"),
+        ("wait_group 0", "wait_group 1", "without waiting for a copy"),
+    ],
+)
+def test_a_copy_that_may_not_have_landed_is_refused(machine, right, wrong, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        run(COPY.replace(right, wrong), np.zeros(128), np.zeros(32))
+
+
 def test_an_operand_must_have_its_constraints_type(machine):
     with pytest.raises(sys.modules["cupy"].cuda.compiler.CompileException, match="does not match its constraint"):
         run('asm volatile("st.global.b32 [%0], %1;" ::"l"(y), "r"(1.0f));', [0], [0])

@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 import warnings
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,8 @@ def test_a_pass_holds_only_for_its_card_driver_source_and_task(machine, checks, 
             "array",
         ),
         ("general", "delta.cu", "fetch(layer, at)", "fetch(layer, at % (32 * layer.ld))", "small"),
+        ("general in bf16", "tile_sums.cuh", "patch.at(i, 2 * w + 1)", "0.9f * patch.at(i, 2 * w + 1)", "small"),
+        ("general in tf32", "tile_sums.cuh", "0x1p-11f", "0x1p-5f", "small"),
         ("library", "hadamard.cu", "sum += delta[i];", "if (i) sum += delta[i];", "general"),
         ("library", "epilogue.cuh", "round_pair(w.at[2], w.at[3])", "round_pair(w.at[3], w.at[2])", "general"),
         ("narrow", "narrow.cu", "find_rows(first + gridDim.x * TILE_ROWS)", "find_rows(first)", "library"),
@@ -129,6 +132,8 @@ def test_a_pass_holds_only_for_its_card_driver_source_and_task(machine, checks, 
         "a program's second step",
         "another moment",
         "past the first tile",
+        "half the terms in bf16",
+        "the rounding to tf32",
         "a bias's gradient",
         "the bf16 copy",
         "a block's second tile",
@@ -136,13 +141,14 @@ def test_a_pass_holds_only_for_its_card_driver_source_and_task(machine, checks, 
 )
 def test_a_plan_with_wrong_results_steps_down(machine, monkeypatch, plan, file, right, wrong, instead):
     plant(monkeypatch, file, right, wrong)
-    batch, precision = WORK[plan]
-    net = network(precision)
+    plan, _, precision = plan.partition(" in ")
+    batch, precision = WORK[plan][0], precision or WORK[plan][1]
+    net, used = network(precision), precision if instead in choice.TENSOR_PLANS else "float32"
     with pytest.warns(gpubp.FallbackWarning, match="plan failed its check") as warned:
-        assert_trains_rightly(net, batch, tolerance=2e-2 if instead == "library" else 1e-5)
+        assert_trains_rightly(net, batch, tolerance=2e-2 if used == "bf16" else 1e-5)
     assert f"{plan} plan" in str(warned[0].message)
     assert len(warned) == (3 if instead == "array" else 1)
-    assert f"precision={'bf16' if instead == 'library' else 'float32'!r}, engine='fused', plan={instead!r}" in repr(net)
+    assert f"precision={used!r}, engine='fused', plan={instead!r}" in repr(net)
     net.fit(*make_data(net, batch), 1, batch)  # with no second warning
 
 
@@ -294,15 +300,15 @@ def test_ctrl_c_in_a_check_leaves_the_network_as_it_was(machine, monkeypatch):
     assert_same_bits(net, twin)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_sound_plans_pass_on_awkward_networks(cuda, seed):
+@pytest.mark.parametrize(("plan", "seed"), [*product(["library"], range(12)), *product(["general"], range(4))])
+def test_sound_plans_pass_on_awkward_networks(cuda, plan, seed):
     """Layers of a few ReLUs, on few rows, where one rounding can move a whole gradient."""
     rng = np.random.default_rng(seed)
     layers = [int(2 ** rng.uniform(0, 5)) + (i > 0) for i in range(rng.integers(2, 9))]
     net = gpubp.Network(layers, precision=["bf16", "tf32"][seed % 2], device="cuda")
-    net._engine.selector.doubted = "library"
+    net._engine.selector.doubted = plan
     net.fit(*make_data(net, int(2 ** rng.uniform(0, 6))), 1)
-    assert net.plan == "library"
+    assert net.plan == plan
 
 
 @pytest.mark.parametrize("precision", ["bf16", "float32"])
@@ -337,8 +343,12 @@ def test_a_short_batch_that_cublaslt_refuses_moves_the_whole_call_and_says_so(ma
     if passed_before:
         assert_trains_rightly(network("bf16"), 64, tolerance=2e-2)
     with pytest.warns(gpubp.FallbackWarning, match=r"library plan.*no bf16 matmul of \(7, "):
-        assert_trains_rightly(net := network("bf16"), 64, 64 + 7)
-    assert (net.plan, net.precision) == ("general", "float32")
+        assert_trains_rightly(net := network("bf16"), 64, 64 + 7, tolerance=2e-2)
+    assert (net.plan, net.precision) == ("general", "bf16")
+    assert_trains_rightly(
+        twin := with_random_biases(on_plan("general", LAYERS, "tanh", precision="bf16")), 64, 71, 2e-2
+    )
+    assert_same_bits(net, twin)
     net.fit(*make_data(net, 64), 1, 64)
     assert (net.plan, net.precision) == ("library", "bf16")
 
@@ -380,7 +390,7 @@ def clock(monkeypatch):
 
 
 def test_the_fastest_plan_and_tiles_run_and_are_remembered(machine, clock):
-    wanted = {"gradient tile": 16, "forward tile, 48 wide": 64}
+    wanted = {"gradient tile": 128, "forward tile, 48 wide": 64}
     clock.seconds = lambda c: 1.5 - 0.4 * len(wanted.items() & set(c.settings)) if c.plan == "general" else 1.0
     for _ in range(2):
         assert_trains_rightly(net := network(autotune=True), 16)

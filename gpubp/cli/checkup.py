@@ -23,7 +23,7 @@ _TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 1e-2, "bf16": 5e-2}
 _ON_CPU: dict[str, tuple[str, ...]] = {"fused": ("float32", "float64")}
 _ON_GPU = {
     "array": ("float32",),
-    "general": ("float32", "float64"),
+    "general": ("float32", "float64", "tf32", "bf16"),
     "small": ("float32", "float64"),
     "narrow": ("bf16",),
     "library": ("float32", "float64", "tf32", "bf16"),

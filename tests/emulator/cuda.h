@@ -23,6 +23,7 @@ inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z);
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline double __dmul_rn(double x, double y) { return x * y; }
 inline int min(int x, int y) { return x < y ? x : y; }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 inline void atomicMin(int* at, int value) { emulator_atomic(at, sizeof *at, value, false); }

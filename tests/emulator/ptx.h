@@ -57,6 +57,8 @@ INSTRUCTION ld(Address from, Bits& first, More&... more) {
 
 INSTRUCTION prefetch(Address at) { emulator_prefetch(at.value); }
 
+INSTRUCTION cp_async(Address to, Address from, Size read) { emulator_copy(to.value, from.value, read); }
+
 inline unsigned round_to_bf16(unsigned bits) {
     return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
@@ -77,8 +79,8 @@ INSTRUCTION ldmatrix(unsigned& d0, unsigned& d1, unsigned& d2, unsigned& d3, Add
     d0 = d.words[0], d1 = d.words[1], d2 = d.words[2], d3 = d.words[3];
 }
 
-INSTRUCTION mma(unsigned& d0, unsigned& d1, unsigned& d2, unsigned& d3, MmaSources sources) {
-    const Quad d = emulator_mma(sources);
+INSTRUCTION mma(unsigned& d0, unsigned& d1, unsigned& d2, unsigned& d3, MmaSources sources, bool bf16) {
+    const Quad d = emulator_mma(sources, bf16);
     d0 = d.words[0], d1 = d.words[1], d2 = d.words[2], d3 = d.words[3];
 }
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .tokens import closing, split, tokenise
 
-_CONSTRAINTS = {"h": "b16", "r": "b32", "l": "b64", "f": "f32", "d": "f64"}
+_CONSTRAINTS = {"h": "b16", "r": "b32", "l": "b64", "f": "f32", "d": "f64", "n": "b32"}
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s]+")
 
 
@@ -36,6 +36,10 @@ class Operands:
 
     def destination(self, kind, count=1):
         return ", ".join(self._register(name, kind, written=True) for name in self._vector(count))
+
+    def count(self):
+        """A number, or a register that holds one."""
+        return self._next() if self.left and self.left[0].isdigit() else self.source("u32")
 
     def address(self, space):
         """`[%n]` or `[%n + offset]`. Only an address in shared memory fits 32 bits."""
@@ -100,10 +104,17 @@ def _load_matrices(operands, transposed):
     return f"ptx::ldmatrix({operands.destination('b32', 4)}, {operands.address('shared')}, {int(bool(transposed))})"
 
 
-def _mma(operands):
+def _mma(operands, bf16=None):
     d = operands.destination("f32", 4)
     a, b, c = operands.source("b32", 4), operands.source("b32", 2), operands.source("f32", 4)
-    return f"ptx::mma({d}, {{{a}, {b}, {c}}})"
+    return f"ptx::mma({d}, {{{a}, {b}, {c}}}, {int(bool(bf16))})"
+
+
+def _copy(operands):
+    to, source = operands.address("shared"), operands.address("global")
+    if operands.count() != "16":
+        raise Refused("cp.async.cg copies 16 bytes")
+    return f"ptx::cp_async({to}, {source}, {operands.count() if operands.left else 16})"
 
 
 # The opcode with its modifiers, whose groups go to the function; and the first compute capability that has it.
@@ -115,7 +126,11 @@ _INSTRUCTIONS = [
     (r"(max|min)\.f32", _extreme, 0),
     (r"(max|min)(\.NaN)\.f32", _extreme, 80),
     (r"ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16", _load_matrices, 75),
-    (r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.bf16\.bf16\.f32", _mma, 80),
+    (r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(bf16)\.bf16\.f32", _mma, 80),
+    (r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.tf32\.tf32\.f32", _mma, 80),
+    (r"cp\.async\.cg\.shared\.global", _copy, 80),
+    (r"cp\.async\.commit_group", lambda operands: "emulator_commit_copies()", 80),
+    (r"cp\.async\.wait_group", lambda operands: f"emulator_wait_for_copies({operands.count()})", 80),
 ]
 
 

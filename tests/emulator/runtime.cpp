@@ -72,6 +72,49 @@ void emulator_store(StateSpace space, Size address, const void* values, Size siz
 
 void emulator_prefetch(Size address) { allocation_of(reinterpret_cast<char*>(address), 1); }
 
+// An asynchronous copy may land at any time from its start to the wait for its group. So it counts as a write at both,
+// and in between its bytes count as never written.
+struct Copy {
+    char* to;
+    char bytes[16];
+    unsigned group;
+};
+
+struct Copies {
+    std::vector<Copy> pending;
+    unsigned groups;  // that have been committed
+} copies[MAX_THREADS];
+
+void emulator_copy(Size to, Size from, Size read) {
+    if (read != 0 && read != 16) fail("only copies that read 0 or 16 bytes are emulated");
+    Copy copy = {access_in(StateSpace::SHARED, CALLER, to, 16, true), {}, copies[thread].groups};
+    if (read) memcpy(copy.bytes, access_in(StateSpace::GLOBAL, CALLER, from, read, false), read);
+    const Region& shared = dynamic_shared.holds(copy.to) ? dynamic_shared : static_shared;
+    std::fill_n(shared.cells + (copy.to - shared.start) / CELL, 16 / CELL, Cell{});
+    copies[thread].pending.push_back(copy);
+}
+
+void emulator_commit_copies() { ++copies[thread].groups; }
+
+void emulator_wait_for_copies(unsigned later_groups) {
+    auto& [pending, groups] = copies[thread];
+    auto copy = pending.begin();
+    for (; copy != pending.end() && groups - copy->group > later_groups; ++copy) {
+        check_access(copy->to, 16, 16, true);
+        memcpy(copy->to, copy->bytes, 16);
+    }
+    pending.erase(pending.begin(), copy);
+}
+
+// After a block, whose shared memory the next one gets.
+void drop_copies() {
+    for (unsigned i = 0; i < n_threads; ++i) {
+        if (!copies[i].pending.empty() && !*fault)
+            snprintf(fault, sizeof fault, "thread %u has left without waiting for a copy", i);
+        copies[i].pending.clear();
+    }
+}
+
 void emulator_atomic(void* at, Size size, long long value, bool maximum) {
     allocation_of(static_cast<char*>(at), size);
     if (Size(at) % size) fail("misaligned access of %zu bytes at %p", size, at);
@@ -107,11 +150,17 @@ Quad emulator_load_matrices(Size row, bool transposed) {
     return result;
 }
 
-Quad emulator_mma(MmaSources own) {
+Quad emulator_mma(MmaSources own, bool bf16) {
     static float a[16 * 16], b[8 * 16];  // column-major, (m, k) and (n, k)
     const Offer* const all = meet(Meeting::MMA, {{own.a[0], own.a[1], own.a[2], own.a[3], own.b[0], own.b[1]}});
     const int self = thread % WARP;
     for (int lane = 0; self == 0 && lane < WARP; ++lane) {  // lane 0 runs first, and for the whole warp
+        if (!bf16) {  // tf32, of which tensor cores ignore the last 13 bits
+            const auto value = [&](int i) { return __builtin_bit_cast(float, all[lane].words[i] & ~0x1fffu); };
+            for (int i = 0; i < 4; ++i) a[16 * (lane % 4) + lane / 4 + 8 * (i % 2) + 64 * (i / 2)] = value(i);
+            for (int i = 0; i < 2; ++i) b[8 * (lane % 4) + lane / 4 + 32 * i] = value(4 + i);
+            continue;
+        }
         const auto value = [&](int i) { return __builtin_bit_cast(float, half_of(all[lane], i) << 16); };
         for (int i = 0; i < 8; ++i)
             a[32 * (lane % 4) + lane / 4 + 16 * (i % 2) + 8 * (i / 2 % 2) + 128 * (i / 4)] = value(i);
@@ -121,7 +170,7 @@ Quad emulator_mma(MmaSources own) {
     for (int i = 0; i < 4; ++i) {
         const int at = 32 * (self % 4) + self / 4 + 16 * (i % 2) + 8 * (i / 2), m = at % 16, n = at / 16;
         float sum = __builtin_bit_cast(float, own.c[i]);
-        for (int k = 0; k < 16; ++k) sum += a[m + 16 * k] * b[n + 8 * k];
+        for (int k = 0; k < (bf16 ? 16 : 8); ++k) sum += a[m + 16 * k] * b[n + 8 * k];
         d.words[i] = __builtin_bit_cast(unsigned, sum);
     }
     return d;
@@ -159,7 +208,9 @@ PUBLIC const char* emulator_launch(const Module* module, void** values, unsigned
     std::shuffle(order.begin(), order.end(), random);
     for (unsigned index : order) {
         block = {first + index / down, index % down}, block_began = phase;
-        if (!run_block(count_warp)) break;
+        run_block(count_warp);
+        drop_copies();
+        if (*fault) break;
     }
     sites.clear();
     collect_spans();

@@ -47,8 +47,11 @@ __attribute__((const)) Size emulator_shared_address(const void* at);
 void emulator_load(StateSpace space, Size address, void* values, Size size);
 void emulator_store(StateSpace space, Size address, const void* values, Size size);
 void emulator_prefetch(Size address);
+void emulator_copy(Size to, Size from, Size read);
+void emulator_commit_copies();
+void emulator_wait_for_copies(unsigned pending);
 Quad emulator_load_matrices(Size row, bool transposed);
-Quad emulator_mma(MmaSources sources);
+Quad emulator_mma(MmaSources sources, bool bf16);
 void emulator_refuse(const char* why);
 bool emulator_probe(int number);
 }

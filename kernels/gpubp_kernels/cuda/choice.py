@@ -3,7 +3,7 @@
 The thresholds come from counting launches, bytes and arithmetic; docs/gpu-plans.md has the sums.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,10 +14,9 @@ from gpubp_kernels.cuda.narrow_tiling import narrow_tiling
 from gpubp_kernels.cuda.work import FUSED_LAYERS, STATIC_SHARED, Limits, Work
 
 TENSOR_CORES = 80  # the first compute capability with tf32 and bf16
-TENSOR_PLANS = ("narrow", "library")  # the others compute in float32 or float64 whatever the precision
-TILES = (64, 32, 16)  # of the general plan
+TENSOR_PLANS = ("narrow", "library", "general")  # the small plan computes in float32 whatever the precision
 _MAX_CAPACITY = 1 << 20
-_LIBRARY_WORK = {"float64": 1 << 26, "float32": 1 << 27, "tf32": 1 << 26, "bf16": 1 << 26}  # multiply-adds, forward
+_LIBRARY_WORK = {"float64": 1 << 26, "float32": 1 << 29, "tf32": 1 << 28, "bf16": 1 << 28}  # multiply-adds, forward
 _LIBRARY_ROWS = 8192  # a block of `gradient` sums over all rows, where the library would share them out
 _NARROW_ROWS = 1024
 _SMALL_WIDTH, _SMALL_WEIGHTS, _SMALL_FIRST_WEIGHTS = 2048, 1 << 17, 1 << 14
@@ -65,16 +64,6 @@ def choose(architecture: Architecture, work: Work, limits: Limits, excluded: Con
     }
     plans = [plan for plan in eligible(architecture, work, limits) if plan not in excluded]
     return next(iter([*filter(pays.get, plans), *reversed(plans)]), None)
-
-
-def tiles(rows: int, columns: int, tile: int) -> int:
-    return ceil_div(rows, tile) * ceil_div(columns, tile)
-
-
-def tile_for(results: Sequence[tuple[int, int]], limits: Limits) -> int:
-    """The largest tile that still gives each multiprocessor a block."""
-    fills = (tile for tile in TILES if sum(tiles(*shape, tile) for shape in results) >= limits.multiprocessors)
-    return next(fills, TILES[-1])
 
 
 class RowTiling(NamedTuple):

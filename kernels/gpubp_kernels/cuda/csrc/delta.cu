@@ -9,13 +9,10 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) delta(Batch batch, Layer layer, Layer above) {
     const Corner corner(blockIdx.x, layer.ld);
-    const real* products = multiply(Panel<true>{above.delta, above.ld, corner.row, batch.rows},
-                                    Panel<false>{above.w, layer.ld, corner.column, layer.ld}, above.ld);
-    for (int p = 0; p < PIECES; ++p) {
-        const Piece piece(p);
-        if (!piece.within(batch.rows - corner.row, layer.ld - corner.column)) continue;
-        const int column = corner.column + piece.column;
-        const Index at = Index(corner.row + piece.row) * layer.ld + column;
-        store(layer.delta + at, Hadamard<4>::fetch(layer, at).delta(layer, column, piece.sum(products)));
-    }
+    Product product(InnerLast(above.delta, above.ld, corner.row, batch.rows, above.ld),
+                    InnerFirst(above.w, layer.ld, corner.column, layer.ld, above.ld), above.ld);
+    product.each_pack(batch.rows - corner.row, layer.ld - corner.column, [&](int row, int column, Pack<real> carried) {
+        const Index at = Index(corner.row + row) * layer.ld + corner.column + column;
+        store(layer.delta + at, Hadamard<4>::fetch(layer, at).delta(layer, corner.column + column, carried));
+    });
 }

@@ -9,15 +9,14 @@
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) forward(Batch batch, Layer layer) {
     const Corner corner(blockIdx.x, layer.ld);
     const int column = corner.column + Piece(0).column;
+    if (column < layer.ld) prefetch(layer.b + column);  // there are no registers to spare for it
+    Product product(InnerLast(layer.a_in, layer.ld_in, corner.row, batch.rows, layer.ld_in),
+                    InnerLast(layer.w, layer.ld_in, corner.column, layer.n, layer.ld_in), layer.ld_in);
     const Pack<real> bias = column < layer.ld ? load(layer.b + column) : Pack<real>{};
-    const real* products = multiply(Panel<true>{layer.a_in, layer.ld_in, corner.row, batch.rows},
-                                    Panel<true>{layer.w, layer.ld_in, corner.column, layer.n}, layer.ld_in);
-    for (int p = 0; p < PIECES; ++p) {
-        const Piece piece(p);
-        if (!piece.within(batch.rows - corner.row, layer.ld - corner.column)) continue;
-        Pack<real> z = piece.sum(products), kept;
+    product.each_pack(batch.rows - corner.row, layer.ld - corner.column, [&](int row, int, Pack<real> z) {
+        Pack<real> kept;
         z += bias;
-        if constexpr (SKIP) z += load(layer.skip + Index(corner.row + piece.row) * layer.ld + column);
-        activate_pack<Unit>(batch, layer, corner.row + piece.row, column, z, kept);
-    }
+        if constexpr (SKIP) z += load(layer.skip + Index(corner.row + row) * layer.ld + column);
+        activate_pack<Unit>(batch, layer, corner.row + row, column, z, kept);
+    });
 }

@@ -28,6 +28,21 @@ DEVICE void prefetch(const void* global) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }
 
+// Begin to copy 16 bytes from global to shared memory, past L1 and the registers. Unless the source `exists`, nothing
+// is read and the bytes are 0.
+DEVICE void copy_async(void* shared, const void* global, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"((unsigned)__cvta_generic_to_shared(shared)), "l"(__cvta_generic_to_global(global)),
+                    "r"(exists ? 16 : 0) : "memory");
+}
+
+// The copies that this thread has begun since the last call become a group.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for all of this thread's groups but the latest PENDING. Other threads see the bytes after a barrier.
+template <int PENDING>
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 // Two floats rounded to nearest-even bf16, `low` in the low half.
 DEVICE unsigned round_pair(float low, float high) {
     unsigned pair;
@@ -52,6 +67,14 @@ DEVICE void load_matrices(unsigned (&r)[4], const void* row) {
 DEVICE void mma(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
                  "{%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// c (16 x 8, float32) += a (16 x 8, tf32) b (8 x 8, tf32), across a warp.
+DEVICE void mma_tf32(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+                 "{%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }

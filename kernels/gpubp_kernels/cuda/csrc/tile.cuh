@@ -1,102 +1,85 @@
 // One TILE x TILE block of a matmul, for 256 threads.
 //
-// A thread sums 4 x 4 outputs. A small tile needs fewer than 256 threads for that, so the threads form SLICES groups
-// that share out the inner dimension: a small matmul then still fills the card. The next DEPTH values of both
-// operands travel from memory into registers while the current ones are multiplied.
+// Operands  `real` in memory in every precision. With TF32 or BF16 they are rounded on the way to the tensor cores.
+// Pipeline  STAGES pairs of panels in dynamic shared memory: one is multiplied while the others are on their way.
+// Result    The sums pass through shared memory, where the slices' are added in a fixed order, and come out as packs
+//           along the rows.
+// Bound     A block reads 2 TILE values for TILE^2 multiply-adds, so small tiles and tensor cores wait for L2.
+#include "panel.cuh"
+#include "tile_sums.cuh"
 
-constexpr int THREADS = 256;
-constexpr int SIDE = TILE / 4;
-constexpr int SLICES = THREADS / (SIDE * SIDE);
-constexpr int DEPTH = 16384 / sizeof(real) / TILE;
-constexpr int PANEL = TILE * (DEPTH + 4);
-constexpr int PIECES = (TILE * SIDE + THREADS - 1) / THREADS;  // packs of the result that one thread finishes
-constexpr int BLOCKS_PER_SM = sizeof(real) == 4 ? 2 : 1;
-static_assert(SLICES >= 1 && DEPTH % (4 * SLICES) == 0 && 2 * PANEL >= 16 * THREADS, "TILE must be 16, 32 or 64");
+// Two blocks leave a thread 128 registers: too few for float64, for plain loads, or for more than 32 sums.
+constexpr bool LIGHT = sizeof(real) == 4 && ASYNC;
+constexpr int BLOCKS_PER_SM = LIGHT && sizeof(TileSums) <= 32 * sizeof(real) ? 2 : 1;
+constexpr int HALF = TILE / TileSums::HALVES;  // rows that pass through shared memory at once
+constexpr int STEP = TileSums::STEP, TRIPS = (DEPTH / STEP + TileSums::SLICES - 1) / TileSums::SLICES;  // in a panel
+static_assert(TILE >= 16 && TileSums::SLICES >= 1 && DEPTH >= 16, "TILE must be 16, 32, 64, or in float32 128");
+static_assert(TileSums::SLICES * HALF * TILE <= STAGES * 2 * PANEL, "the sums must fit where the panels were");
 
-// An operand, indexed [outer][inner] if INNER_LAST and else [inner][outer]. What lies beyond its extents reads as 0.
-template <bool INNER_LAST>
-struct Panel {
-    static constexpr int PACKS = TILE * DEPTH / 4 / THREADS;
-    static constexpr int ACROSS = INNER_LAST ? DEPTH / 4 : SIDE, DOWN = THREADS / ACROSS;
-    const real* data;
-    Index ld;
-    int first, extent;  // along the outer dimension
-    Pack<real> held[PACKS];
+using InnerLast = Panel<true, TileSums::Along>;
+using InnerFirst = Panel<false, TileSums::Across>;
 
-    DEVICE void fetch(int k, int inner) {
-        const int row = (INNER_LAST ? first : k) + threadIdx.x / ACROSS;
-        const int column = (INNER_LAST ? k : first) + threadIdx.x % ACROSS * 4;
-        const int rows_left = column < (INNER_LAST ? inner : extent) ? (INNER_LAST ? extent : inner) - row : 0;
-        const real* from = data + row * ld + column;
-        UNROLL for (int p = 0; p < PACKS; ++p, from += DOWN * ld)
-            held[p] = p * DOWN < rows_left ? load(from) : Pack<real>{};
-    }
-
-    // Rows are dealt out and padded so that neighbouring threads read from different banks.
-    DEVICE void stash(real* shared) const {
-        UNROLL for (int p = 0; p < PACKS; ++p) {
-            const int i = threadIdx.x + p * THREADS, row = i / ACROSS;
-            const int start = INNER_LAST ? (row % 4 * SIDE + row / 4) * (DEPTH + 4) : row * TILE;
-            store(shared + start + i % ACROSS * 4, held[p]);
-        }
-    }
-
-    static DEVICE void read(const real* shared, int group, int k, Pack<real> (&v)[4]) {
-        UNROLL for (int i = 0; i < 4; ++i)
-            v[i] = load(shared + (INNER_LAST ? (i * SIDE + group) * (DEPTH + 4) + k : (k + i) * TILE + 4 * group));
-    }
-
-    static DEVICE real pick(const Pack<real> (&v)[4], int outer, int k) {
-        return INNER_LAST ? v[outer].at[k] : v[k].at[outer];
-    }
-};
-
-// Four neighbouring outputs, placed within the tile.
+// A thread's pth pack of outputs, when the block goes along the rows of its tile.
 struct Piece {
-    int index, row, column;
+    int row, column;
 
-    DEVICE Piece(int p) : index(threadIdx.x + p * THREADS) {
-        row = index % (SIDE * SIDE) / SIDE * 4 + index / (SIDE * SIDE), column = index % SIDE * 4;
-    }
-
-    DEVICE bool within(int rows, int columns) const { return index < TILE * SIDE && row < rows && column < columns; }
-
-    DEVICE Pack<real> sum(const real* products) const {
-        const real* first = products + 4 * (index / (SIDE * SIDE) * THREADS + index % (SIDE * SIDE));
-        Pack<real> total = load(first);
-        UNROLL for (int slice = 1; slice < SLICES; ++slice) total += load(first + slice * 4 * SIDE * SIDE);
-        return total;
-    }
+    DEVICE Piece(int p) : row((threadIdx.x + p * THREADS) / (TILE / 4)), column(threadIdx.x % (TILE / 4) * 4) {}
+    DEVICE bool within(int rows, int columns) const { return row < rows && column < columns; }
+    static __device__ constexpr int count(int rows) { return (rows * TILE / 4 + THREADS - 1) / THREADS; }
 };
 
-// Multiply, and return the slices' sums in shared memory, for `Piece::sum`.
-template <class Left, class Right>
-DEVICE const real* multiply(Left left, Right right, int inner) {
-    __shared__ Pack<real> memory[2 * PANEL / 4];
-    real* const shared = reinterpret_cast<real*>(memory);
-    const int slice = threadIdx.x / (SIDE * SIDE);
-    Pack<real> sums[4] = {};
-    left.fetch(0, inner), right.fetch(0, inner);
-    for (int start = 0; start < inner; start += DEPTH) {
-        left.stash(shared), right.stash(shared + PANEL);
-        __syncthreads();  // the panels are whole
-        if (start + DEPTH < inner) left.fetch(start + DEPTH, inner), right.fetch(start + DEPTH, inner);
-        const int depth = min(DEPTH, inner - start);
-        _Pragma("unroll 1") for (int k = 4 * slice; k < depth; k += 4 * SLICES) {
-            Pack<real> a[4], b[4];
-            Left::read(shared, threadIdx.x / SIDE % SIDE, k, a);
-            Right::read(shared + PANEL, threadIdx.x % SIDE, k, b);
-            UNROLL for (int step = 0; step < 4; ++step)
-                UNROLL for (int i = 0; i < 4; ++i)
-                    UNROLL for (int j = 0; j < 4; ++j)
-                        sums[i].at[j] += Left::pick(a, i, step) * Right::pick(b, j, step);
+struct Product {
+    TileSums sums = {};
+
+    static DEVICE real* panels(int stage) { return reinterpret_cast<real*>(dynamic_shared()) + stage * 2 * PANEL; }
+
+    template <class Left, class Right>
+    DEVICE Product(Left left, Right right, int inner) {
+        const auto fetch = [&](int stage, int k) {
+            if (k < inner) left.fetch(panels(stage), k), right.fetch(panels(stage) + PANEL, k);
+            if constexpr (ASYNC) commit_copies();  // also none, so that the count of groups stays the same
+        };
+        UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage * DEPTH);
+        int stage = 0, spent = STAGES - 1;
+        _Pragma("unroll 1") for (int start = 0; start < inner; start += DEPTH) {
+            if constexpr (ASYNC) wait_for_copies<STAGES - 2>();
+            else left.stash(panels(stage)), right.stash(panels(stage) + PANEL);
+            __syncthreads();  // this stage is whole, and the last one has been read
+            fetch(spent, start + (STAGES - 1) * DEPTH);
+            _Pragma("unroll 1") for (int trip = 0; trip < TRIPS; ++trip)
+                if (const int step = trip * TileSums::SLICES + sums.slice(); step * STEP < min(DEPTH, inner - start))
+                    sums.add<Left, Right>(panels(stage), panels(stage) + PANEL, step);
+            spent = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
         }
-        __syncthreads();  // the panels may be overwritten
     }
-    UNROLL for (int i = 0; i < 4; ++i) store(shared + 4 * (i * THREADS + threadIdx.x), sums[i]);
-    __syncthreads();  // the sums are whole
-    return shared;
-}
+
+    // Call `finish(row, column, pack)` for each pack in the tile's first so many rows and columns. All threads must.
+    template <class Finish>
+    DEVICE void each_pack(int rows, int columns, Finish finish) {
+        using Summed = TileSums::Summed;
+        const auto put_down = [&](int half) {
+            real* const own = panels(0) + sums.slice() * HALF * TILE;
+            __syncthreads();  // the panels, or the first half's sums, have been read
+            UNROLL for (int i = 0; i < TileSums::GROUP; ++i)
+                UNROLL for (int p = 0; p < TileSums::PACKS; ++p)
+                    store(Summed::at(own, sums.row_group(), i, 4 * sums.column_group(p)), sums.pack(half, i, p));
+            __syncthreads();  // the sums are whole
+        };
+        put_down(0);
+        _Pragma("unroll 1") for (int top = 0; top < min(TILE, rows); top += HALF) {
+            if (HALF < TILE && top) put_down(TileSums::HALVES - 1);
+            _Pragma("unroll 1") for (int p = 0; p < Piece::count(HALF); ++p) {
+                const Piece piece(p);
+                if (!piece.within(min(HALF, rows - top), columns)) continue;
+                const real* const first = Summed::at(panels(0), piece.row, piece.column);
+                Pack<real> total = load(first);
+                UNROLL for (int slice = 1; slice < TileSums::SLICES; ++slice)
+                    total += load(first + slice * HALF * TILE);
+                finish(top + piece.row, piece.column, total);
+            }
+        }
+    }
+};
 
 // The tile of this block, when blocks cover a result `columns` wide row by row.
 struct Corner {

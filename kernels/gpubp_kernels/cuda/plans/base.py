@@ -225,11 +225,12 @@ class Plan(ABC):
         batch: Batch,
         matrices: Sequence[ParameterArray],
         epilogue: Epilogue,
+        shared: int = 0,
     ) -> Iterator[Command]:
         """Launch `gradient` or `finish`, on as many matrices at a time as it takes."""
         state, at_once = self.state, self.state.records.length("Matrices", "at")
         formulas = (*constants, translate.epilogue(epilogue.mode), translate.rule(epilogue.rule, self.real))
-        kernel = Kernel(name, self.real, self.operand if self.keeps_rounded else self.real, formulas)
+        kernel = Kernel(name, self.real, self.operand if self.keeps_rounded else self.real, formulas, shared=shared)
         record = self.make(
             "DeviceState", slots=state.slots, gradient=state.gradient if epilogue.mode == "STORE" else None,
             rounded=state.rounded if self.keeps_rounded else None, norms=self._norms, size=state.layout.size,

@@ -38,6 +38,11 @@ class SmallPlan(GeneralPlan):
             shared=tiling.shared,
         )
 
+    @property
+    def _precision(self) -> str:
+        """Tensor cores would save no time here."""
+        return self.real.name
+
     def _commands(self, batch: Batch, stage: Stage) -> Iterator[Command]:
         match stage:
             case OutputAndCost():  # `rows` goes on to the deltas, if there are buffers for them
