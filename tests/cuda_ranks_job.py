@@ -8,7 +8,7 @@ from ranks_job import SETTINGS, X, Y, assert_all_ranks_alike
 from support import assert_close
 
 import gpubp
-from gpubp_kernels.cuda import choice
+from gpubp_kernels.cuda import choice, narrow_tiling
 from gpubp_kernels.cuda.engine import CudaEngine
 
 comm, on_cpu = MPI.COMM_WORLD, ranks_job.small
@@ -30,6 +30,13 @@ for plan in ("general", "library"):
         net.fit(X[:15], Y[:15], 1, 7, gpubp.SGD(0.1), comm=comm)  # in the last step, two ranks have no row
         alone.fit(X[:15], Y[:15], 1, 7, gpubp.SGD(0.1))
         assert_close(list(net.parameters.values()), list(alone.parameters.values()), 1e-12)
+with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(CudaEngine, "forced_plan", "narrow")
+    patch.setattr(narrow_tiling, "_NARROW_WIDTH", 0)  # so that nothing fits on chip
+    net, alone = (gpubp.Network([5, 9, 3], device="cuda", precision="bf16") for _ in range(2))
+    net.fit(X[:8], Y[:8], 1, 7, gpubp.SGD(0.1), comm=comm)
+    alone.fit(X[:8], Y[:8], 1, 7, gpubp.SGD(0.1))
+    assert_close(net.weights + net.biases, alone.weights + alone.biases, 1e-5)
 
 net, targets = gpubp.Network([5, 9, 1], cost="quadratic", device="cuda"), Y.astype(float)
 targets[9] = 1e30  # the cost overflows on one rank, in the second step, while every gradient is finite

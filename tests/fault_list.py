@@ -19,6 +19,10 @@ def tile(name):
     return f"test_cuda_tiles.py::test_the_three_matmuls_are_those_of_the_rounded_operands[emulator-{name}]"
 
 
+def off_chip(name):
+    return case(f"narrow off chip, {name}")
+
+
 def far(launch):
     return f"test_cuda_offsets.py::test_a_few_blocks_reach_far[emulator-{launch}]"
 
@@ -87,15 +91,46 @@ _BY_FILE = {
          case("general, deep and clipped")),
         ("st: the second half has no offset", "[%0 + 16]", "[%0]", case("general, large tiles")),
     ],
+    "csrc/chain.cuh": [
+        ("a stacked narrow block has the first one's dropout", "position(first, s, 1))}", "position(first, 0, 1))}",
+         case("narrow, stacked")),
+        ("narrow's rows past the end have deltas", "live ? slope * target.share : 0", "slope * target.share",
+         case("narrow, stacked")),
+    ],
+    "csrc/narrow_off_chip.cu": [
+        ("a turn does not wait for its copies", "wait_for_copies<0>();\n        if", "if", off_chip("paged")),
+        ("only a warp waits for shared weights", "else __syncthreads();", "else __syncwarp();", off_chip("paged")),
+        ("a warp's lanes do not wait for each other's copies", "(RESIDENT) __syncwarp();", "(RESIDENT) {}",
+         off_chip("resident")),
+        ("a page is overwritten as it is read", "__syncwarp();  // what was", "//", off_chip("resident")),
+        ("a page is stored before it is whole", "__syncwarp();  // every lane's", "//", off_chip("resident")),
+        ("the next tile has this one's inputs", "first + gridDim.x * TILE_ROWS", "first", off_chip("paged")),
+        ("resident pages lie on each other", "page * Shape<l>::LD * PITCH", "0", off_chip("resident")),
+        ("a last page of slopes is left out", " || j + 1 == BLOCKS<l>", "", off_chip("resident")),
+        ("both pages' biases share their sums", "== PAGE_BLOCKS * page + j ?", "== j ?", off_chip("paged")),
+        ("a later slice reads the first rows", "top = start - begin", "top = start", off_chip("in slices")),
+        ("only the last slice's cost counts", "+= cost", "= cost", off_chip("in slices")),
+        ("rows past the end have slopes", "< batch.rows ? delta.pairs[q] : 0", ">= 0 ? delta.pairs[q] : 0",
+         "test_cuda_off_chip.py::test_a_slope_that_is_infinite_at_0_does_not_reach_the_biases[emulator]"),
+    ],
+    "csrc/page.cuh": [
+        ("narrow's pages have a 32-bit offset", "Index(top + row) * LD", "unsigned(top + row) * LD",
+         "test_cuda_offsets.py::test_the_last_blocks_of_a_huge_grid[narrow_off_chip_on_a_huge_batch]"),
+        ("narrow's pages pass the last row", "i < end - top - row", "i <= end - top - row", off_chip("paged")),
+        ("narrow's pages pass the last column", "column < LD - PAGE_COLUMNS", "column <= LD - PAGE_COLUMNS",
+         off_chip("paged")),
+    ],
+    "plans/narrow_off_chip.py": [
+        ("a slice replaces the gradient", " or begin > 0", "", off_chip("in slices")),
+        ("a chunk replaces the gradient", "epilogue.accumulate or ", "", off_chip("to the inputs")),
+        ("a slice replaces the biases' sums", "self._bias_parts[parts:]", "self._bias_parts", off_chip("in slices")),
+        ("a slice replaces the inputs' gradient", "[self._by_input][begin:]", "[self._by_input]",
+         off_chip("to the inputs")),
+    ],
     "csrc/narrow.cu": [
-        ("a stacked block has the first one's dropout", "position(first, s, 1))}", "position(first, 0, 1))}",
-         case("narrow, stacked")),
-        ("rows past the end have deltas", "live ? slope * target.share : 0", "slope * target.share",
-         case("narrow, stacked")),
         ("a pair's second input is not checked", "is_finite(pair[0]) & is_finite(pair[1])", "is_finite(pair[1])",
          case("infinite in place")),
-        ("the layer above's dropout scale", "slope(value, layers.at[l - 1].dropout_scale)",
-         "slope(value, layers.at[l].dropout_scale)",
+        ("a slope has the next layer's dropout scale", "hadamard<l>(layers.at[l - 1]", "hadamard<l>(layers.at[l]",
          case("narrow, stacked")),
         ("no barrier between tiles", "if (TRAIN) __syncthreads();", "", case("narrow, stacked")),
         ("a 32-bit row of the data set", "const Index source =", "const unsigned source =", far("narrow_in_place")),

@@ -93,9 +93,10 @@ def streams(*network, **settings):
         trains(*network, **settings)
 
 
-def steps_exactly(plan, layers, *, rows, form=np.float32, labels=False, precision="bf16", **card):
+def steps_exactly(plan, layers, *, rows, form=np.float32, labels=False, precision="bf16", activations=None, **card):
     """A prediction and one step with dropout, on numbers that bf16 holds exactly. So the bound is float32's."""
-    activations = [ABSOLUTE, "relu", "relu"][: sum(getattr(entry, "n_activations", 1) for entry in layers[1:-1])]
+    n_activations = sum(getattr(entry, "n_activations", 1) for entry in layers[1:-1])
+    activations = activations or [ABSOLUTE, "relu", "relu"][:n_activations]
     with twins(plan, precision, layers, activations, "quadratic", **card) as (net, twin):
         x, y = whole_numbers(net, rows)
         x, y = in_form(form, x, []), y.argmax(axis=1) if labels else y
@@ -267,6 +268,14 @@ CASES = {
     ),
     "narrow, scaled": partial(must_stage, *NARROW, cause="scaling"),
     "narrow, misaligned": partial(must_stage, *NARROW, cause="alignment"),
+    "narrow off chip, paged": partial(steps_exactly, "narrow", [200, 128, 90, 70], rows=600, shared=90_000),
+    "narrow off chip, resident": partial(steps_exactly, "narrow", [130, 70, 33, 5], rows=300, labels=True),
+    "narrow off chip, in slices": partial(
+        steps_exactly, "narrow", [129, 9, 20, 20, 20, 9, 3], rows=1100, activations=["relu"] * 5
+    ),
+    "narrow off chip, to the inputs": partial(
+        carries_back, "narrow", "bf16", [140, 20, 20, 20, 5], "relu", "quadratic", rows=600, capacity=400
+    ),
     "NaN in float32": partial(keeps_nan, "float32"),
     "NaN in float64": partial(keeps_nan, "float64"),
     "a weighted cost overflows": partial(stops, *ONE_LAYER, cause="weight", rows=20, batch=4),

@@ -203,12 +203,15 @@ def test_every_family_compiles(capability):
     to_the_inputs = Work(64, Goal(backward=True, inputs=True))
     _, kernels = kernels_of(capability, [600, Peak(), 3], to_the_inputs, "float64", "general")
     by_name = {kernel.name: kernel for kernel in kernels} | by_name
+    if capability >= choice.TENSOR_CORES:
+        _, (off_chip, *_) = kernels_of(capability, [130, 9, 3], Work(64, TRAINING), "bf16", "narrow", **settings)
+        by_name[off_chip.name] = off_chip
     for kernel in by_name.values():
         report = compiled(kernel, capability).report
         assert set(re.findall(r"warning #(\d+)", report)) <= {"128", "177"}, report  # code that this kernel leaves out
         assert shared_bytes(kernel, report) <= CARDS[capability].shared
     families = {path.name.removesuffix(".cu") for path in (files("gpubp_kernels.cuda") / "csrc").iterdir()}
-    lacked = {"narrow", "round_parameters"} if capability < choice.TENSOR_CORES else set()
+    lacked = {"narrow", "narrow_off_chip", "round_parameters"} if capability < choice.TENSOR_CORES else set()
     assert set(by_name) == {name for name in families if "." not in name} - lacked
 
 

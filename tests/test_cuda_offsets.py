@@ -21,6 +21,7 @@ from support import make_data
 
 import gpubp
 from gpubp_kernels.contract import Data
+from gpubp_kernels.cuda import narrow_tiling
 from gpubp_kernels.cuda.records import address, records
 
 ROWS, N, LD = 68, 12, 16  # more rows than a tile is deep; and every layer's width, without and with its padding
@@ -273,6 +274,16 @@ def narrow_on_a_huge_batch(scene):
     scene.launch(kernel, 1, batch, layers, None, 0, skipped_blocks=blocks)
 
 
+def narrow_off_chip_on_a_huge_batch(scene):
+    with patch.object(narrow_tiling, "_NARROW_WIDTH", 0):  # so that nothing fits on chip
+        kernel, blocks = scene.kernel("narrow_off_chip", "narrow", "bf16"), scene.skipped // 128
+    hidden = scene.layer(**{name: scene.rows(LD, np.uint16) for name in ("a_in", "a", "kept", "delta")})
+    layers = make("ManyLayers", at=[hidden, scene.layer(delta=scene.rows(LD, np.uint16))])
+    xp = gpubp.devices.gpu("cuda").xp
+    arrays = xp.asarray(np.full(64 * LD, 0x3E00, np.uint16)), None, xp.empty((blocks + 1, 2, 128), np.float32)
+    scene.launch(kernel, 1, scene.batch(scene.skipped, blocks), layers, *arrays, 0, skipped_blocks=blocks)
+
+
 def round_many_parameters(scene):
     state = make(
         "DeviceState", slots=scene.rows(LD), rounded=scene.rows(LD, np.uint16), size=(scene.skipped + ROWS) * LD
@@ -310,7 +321,7 @@ def test_a_few_blocks_reach_far(cuda, launch):
     "launch",
     [
         stage_a_huge_batch, tally_a_late_step, head_of_a_huge_batch, rows_of_a_huge_batch, narrow_on_a_huge_batch,
-        round_many_parameters,
+        narrow_off_chip_on_a_huge_batch, round_many_parameters,
     ],
 )  # fmt: skip
 def test_the_last_blocks_of_a_huge_grid(machine, launch):

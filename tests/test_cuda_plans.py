@@ -77,7 +77,8 @@ def needs_tensor_cores(net, precision):
         ([784, 256, 128, 10], 128, "bf16", "small"),
         ([32, 64, 64, 64, 64, 16], 262_144, "bf16", "narrow"),
         ([32, 64, 64, 64, 64, 16], 262_144, "float32", "library"),
-        ([128] * 6, 262_144, "bf16", "library"),
+        ([128] * 6, 262_144, "bf16", "narrow"),
+        ([128, 129, 128], 262_144, "bf16", "library"),
         ([784, 1024, 1024, 10], 1024, "tf32", "library"),
         ([784, 1024, 1024, 10], 256, "float32", "general"),
         ([784, 1024, 1024, 10], 128, "tf32", "general"),
@@ -240,14 +241,14 @@ def test_blocks_on_tensor_cores_pass_their_check_and_follow_float64(cuda, eager_
     assert_close(*results, tolerance_of(net, LIBRARY_ROWS))
 
 
-def test_the_narrow_plan_takes_a_given_gradient_but_does_not_go_on_to_the_inputs(cuda):
+def test_the_narrow_plan_takes_a_given_gradient_and_goes_on_to_the_inputs(cuda):
     net = gpubp.Network([19, 33, 17], cost="huber", precision="bf16", device="cuda")
     needs_tensor_cores(net, "bf16")
     data, twin = Data(*whole_numbers(net, 1024)), gpubp.Network(net.layers, cost="huber", device="cpu", engine="array")
     twin.set_parameters(net.parameters)
     for inputs in (False, True):
-        assert_close(*(each._engine.backward(data, inputs)[0] for each in (net, twin)), 0)
-        assert (net.plan == "narrow") != inputs
+        assert_close(*(list(each._engine.backward(data, inputs)[: 1 + inputs]) for each in (net, twin)), 0)
+        assert net.plan == "narrow"
 
 
 @pytest.mark.parametrize("plan", ["narrow", "library"])

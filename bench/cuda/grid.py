@@ -21,7 +21,7 @@ _NETWORKS = {
     (32, 64, 64, 64, 64, 16): _ALL,
     (784, 1024, 1024, 10): _ALL,
     (20, 64, 64, 4): _COMMON,
-    (64, 128, 64, 10): ("bf16",),  # the widest for the narrow plan
+    (64, 128, 64, 10): ("bf16",),  # the widest for the narrow plan on chip
     (64, 144, 64, 10): ("bf16",),  # just past that
     (128, 128, 32, 10): ("float32",),  # the largest first layer that the small plan takes in its one kernel
     (144, 128, 32, 10): ("float32",),  # just past that
@@ -31,7 +31,7 @@ _NETWORKS = {
     (32, 2304, 10): _COMMON,  # just past that
     (*[32] * 8, 10): _COMMON,  # the deepest for one kernel
     (*[32] * 9, 10): _COMMON,  # just past that
-    (32, 128, 128, 128, 128, 3): _COMMON,  # too many gradients for the narrow plan's registers
+    (32, 128, 128, 128, 128, 3): _COMMON,  # in bf16, the narrow plan off chip
     (1024, 2048, 2048, 1000): _COMMON,
 }
 _BATCHES = [1 << power for power in range(3, 19)]

@@ -9,6 +9,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static  // so a module's zero-initialised data is its static shared memory
 #define __syncthreads emulator_barrier
+#define __syncwarp emulator_warp_barrier
 #define threadIdx emulator_thread_index()
 #define blockIdx emulator_block_index()
 #define blockDim emulator_block_size()

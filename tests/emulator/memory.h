@@ -10,12 +10,13 @@
 
 constexpr Size CELL = 2, PAGE = 512, MAX_SHARED = 256 << 10;
 constexpr int LAZY = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-constexpr unsigned short SEVERAL = 0xffff;
+constexpr unsigned short SEVERAL = 0xffff, LANES = 0x8000;  // readers: of several warps; of one, with its first thread
 
 // The last accesses to two bytes.
 struct Cell {
     unsigned written, read;  // in which phase
     unsigned short writer, reader;
+    unsigned short write_lap, read_lap;
 };
 
 struct Region {
@@ -45,18 +46,25 @@ void check_order(Cell* cell, Size size, bool write, Space space) {
         return space == GLOBAL && launch_began < when && when <= block_began;
     };
     const char* const name = space == SHARED ? "shared" : "global";
+    const unsigned short lap = fibres[thread].lap, lanes = LANES | thread / WARP * WARP;
+    const auto in_warp = [&](unsigned who) { return (LANES | who / WARP * WARP) == lanes; };
+    const auto races = [&](unsigned when, unsigned who, unsigned short in_lap) {
+        return when == phase && who != thread && (in_lap == lap || !in_warp(who));
+    };
     for (Cell* const end = cell + (size + 1) / CELL; cell < end; ++cell) {
-        if ((cell->written == phase && cell->writer != thread) || other_block(cell->written))
+        if (races(cell->written, cell->writer, cell->write_lap) || other_block(cell->written))
             fail("race in %s memory with a write by thread %u", name, cell->writer);
         if (write) {
-            if ((cell->read == phase && cell->reader != thread) || other_block(cell->read))
+            if (races(cell->read, cell->reader, cell->read_lap) || other_block(cell->read))
                 fail("race in %s memory with a read by another thread", name);
-            cell->written = phase, cell->writer = thread;
+            cell->written = phase, cell->writer = thread, cell->write_lap = lap;
         } else if (space == SHARED && cell->written <= block_began) {
             fail("read of shared memory that has not been written");
         } else if (!other_block(cell->read)) {
-            cell->reader = cell->read == phase && cell->reader != thread ? SEVERAL : thread;
-            cell->read = phase;
+            cell->reader = !races(cell->read, cell->reader, cell->read_lap) ? thread
+                           : in_warp(cell->reader)                          ? lanes
+                                                                            : SEVERAL;
+            cell->read = phase, cell->read_lap = lap;
         }
     }
 }

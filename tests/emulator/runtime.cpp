@@ -32,6 +32,7 @@ Coordinates emulator_block_size() { return {n_threads, 1}; }
 Coordinates emulator_grid_size() { return grid; }
 char* emulator_dynamic_shared() { return dynamic_memory; }
 void emulator_barrier() { wait_at(AT_BARRIER); }
+void emulator_warp_barrier() { meet(Meeting::WARP_BARRIER, {}), ++fibres[thread].lap; }
 
 void emulator_refuse(const char* why) { fail("%s", why); }
 

@@ -7,7 +7,7 @@ struct Coordinates {
     unsigned x, y;
 };
 
-enum class Meeting { SHUFFLE, LOAD_MATRICES, MMA };
+enum class Meeting { WARP_BARRIER, SHUFFLE, LOAD_MATRICES, MMA };
 
 struct Offer {
     alignas(8) unsigned words[8];
@@ -40,6 +40,7 @@ __attribute__((const)) Coordinates emulator_grid_size();
 __attribute__((const)) char* emulator_dynamic_shared();
 
 void emulator_barrier();
+void emulator_warp_barrier();
 unsigned long long emulator_shuffle(unsigned mask, unsigned long long bits, int gap);
 void emulator_atomic(void* at, Size size, long long value, bool maximum);
 

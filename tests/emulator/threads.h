@@ -17,6 +17,7 @@ struct Fibre {
     Position position;
     Meeting meeting;
     unsigned meetings;
+    unsigned short lap;  // counts its warp's own barriers
 };
 
 Fibre fibres[MAX_THREADS];
@@ -99,7 +100,7 @@ bool run_warp(unsigned first) {
 }
 
 bool run_block(void (*after_warp)()) {
-    for (unsigned i = 0; i < n_threads; ++i) fibres[i].started = false, fibres[i].meetings = 0;
+    for (unsigned i = 0; i < n_threads; ++i) fibres[i].started = false, fibres[i].meetings = fibres[i].lap = 0;
     for (;;) {
         ++phase;
         for (unsigned first = 0; first < n_threads; first += WARP) {

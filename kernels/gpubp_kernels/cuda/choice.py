@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpubp_kernels.architecture import Architecture
 from gpubp_kernels.cuda.layout import PaddedLayout, ceil_div, padded, power_of_two
 from gpubp_kernels.cuda.narrow_tiling import narrow_tiling
+from gpubp_kernels.cuda.off_chip_tiling import off_chip_tilings, spreads_enough
 from gpubp_kernels.cuda.work import FUSED_LAYERS, STATIC_SHARED, Limits, Work
 
 TENSOR_CORES = 80  # the first compute capability with tf32 and bf16
@@ -46,7 +47,7 @@ def capacity(architecture: Architecture, rows: int, budget: int, inputs: bool = 
 def eligible(architecture: Architecture, work: Work, limits: Limits) -> list[str]:
     """The plans that can do this work, however slowly."""
     able = {
-        "narrow": narrow_tiling(architecture, work, limits),
+        "narrow": narrow_tiling(architecture, work, limits) or off_chip_tilings(architecture, limits),
         "library": True,
         "small": small_tiling(architecture, work, limits) and not work.layerwise,
         "general": True,
@@ -58,12 +59,19 @@ def choose(architecture: Architecture, work: Work, limits: Limits, excluded: Con
     """The first plan that pays, else the general one, else any other. None if all are `excluded`."""
     multiply_adds, small = work.capacity * architecture.n_parameters, small_tiling(architecture, work, limits)
     pays = {
-        "narrow": work.capacity >= _NARROW_ROWS,
+        "narrow": work.capacity >= _NARROW_ROWS and spreads_enough(architecture, work, limits),
         "library": multiply_adds >= _LIBRARY_WORK[architecture.precision] or work.capacity >= _LIBRARY_ROWS,
         "small": small and work.capacity <= small.rows * limits.multiprocessors,  # while all blocks run at once
     }
     plans = [plan for plan in eligible(architecture, work, limits) if plan not in excluded]
     return next(iter([*filter(pays.get, plans), *reversed(plans)]), None)
+
+
+def calls_library(plan: str, architecture: Architecture, work: Work, limits: Limits) -> bool:
+    """Whether cuBLASLt computes any of that plan's matmuls."""
+    if plan == "narrow":
+        return work.goal.backward and not narrow_tiling(architecture, work, limits)
+    return plan == "library"
 
 
 class RowTiling(NamedTuple):

@@ -79,9 +79,12 @@ class Selector:
         """Every height's matmuls are looked up now, so that none is refused in the middle of a call."""
         executor = self.made(task.work, chosen)
         update = Update(task.rule, task.clip, None) if task.rule and not task.stores else None
-        for rows in heights if chosen.plan == "library" else ():
+        for rows in heights if self._calls_library(task, chosen) else ():
             executor.program(ProgramSpec((rows,), update=update))
         return executor
+
+    def _calls_library(self, task: Task, chosen: PlanChoice) -> bool:
+        return choice.calls_library(chosen.plan, self._state.architecture, task.work, self._state.gpu.limits)
 
     def _preferred(self, task: Task, heights: Collection[int], excluded: frozenset[str]) -> PlanChoice | None:
         state = self._state
@@ -121,7 +124,8 @@ class Selector:
     def _passes(self, task: Task, chosen: PlanChoice, heights: Collection[int]) -> bool:
         """For an epoch's short batch, cuBLASLt may have other kernels than it had for another one."""
         state, short = self._state, min(heights, default=0) if task.rule else None
-        key = "check", task.without_rates(), chosen, chosen.plan == "library" and (state.gpu.library_version, short)
+        library = self._calls_library(task, chosen) and (state.gpu.library_version, short)
+        key = "check", task.without_rates(), chosen, library
         return self._checked(
             f"{chosen.plan} plan", key, lambda: self_check.fault(self.made(task.work, chosen), task, heights)
         )

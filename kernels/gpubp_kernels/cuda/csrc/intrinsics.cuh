@@ -19,6 +19,13 @@ DEVICE void store_whole(bf16* to, unsigned first_pair, unsigned second_pair) {
                  :: "l"(__cvta_generic_to_global(to)), "r"(first_pair), "r"(second_pair) : "memory");
 }
 
+// x, as a value that the compiler cannot know. What follows from it is then computed here, and not kept in registers
+// from an earlier use or from before a loop.
+DEVICE unsigned afresh(unsigned x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 DEVICE char* dynamic_shared() {
     extern __shared__ __align__(128) char memory[];
     return memory;

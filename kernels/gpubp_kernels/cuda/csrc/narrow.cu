@@ -1,37 +1,19 @@
 // narrow: forward, cost and backward for a whole narrow network, on tensor cores, with nothing but the inputs read
 // from memory and one partial gradient per block written.
 //
-// Shapes    Shape<l> gives the width N, its padding LD, the Unit, the layer's OFFSET in the flat parameters, and its
-//           places in shared memory, in words: W, B, A, KEPT and DELTA. Without TRAIN it stops at the head.
+// Shapes    Shape<l> is as in chain.cuh, with the layer's OFFSET in the flat parameters, and its places in shared
+//           memory, in words: W, A, KEPT and DELTA. Without TRAIN it stops at the head.
 // Tile      A block keeps the weights in shared memory as bf16, and takes WARPS * STACK * 16 rows at a time. Each warp
 //           carries its own STACK * 16 rows through all layers in registers. For dW the warps instead share out the
 //           matrix, as a grid DOWN warps high, and each sums its part over all the block's rows, tile after tile.
 // Bound     Shared memory: every warp reads all weights twice per tile, and a strip of each a and delta.
 #include "common.cuh"
-#include "fragments.cuh"
-#include "targets.cuh"
-
-constexpr int TILE_ROWS = WARPS * STACK * 16;
-constexpr unsigned ONES = 0x3f803f80u;
-
-template <int l> constexpr int BLOCKS = Shape<l>::LD / 16;
-
-// A warp's rows of layer l.
-template <int l, class Block>
-struct Band {
-    Block at[STACK][BLOCKS<l>];
-};
+#include "chain.cuh"
 
 // Where a lane's pair of quarter q lies among a block's 16 units. The inputs are dealt out so that a lane's two pairs
 // are neighbours in memory; a matmul does not mind, as the first layer's weights are dealt out alike.
 template <int l>
 DEVICE int unit_of(int q) { return l == 0 ? lane_index() % 4 * 4 + q / 2 * 2 : quarter_column(q); }
-
-// Whether value i of a lane's block j lies past layer l's width. For a whole block, that is known when compiling.
-template <int l>
-DEVICE bool is_padding(int j, int i) {
-    return 16 * j + 16 > Shape<l>::N && 16 * j + quarter_column(i / 2) + i % 2 >= Shape<l>::N;
-}
 
 // This warp's share of the gradients of layers 1 to l.
 template <int l>
@@ -45,7 +27,7 @@ struct Gradients : Gradients<l - 1> {
     static DEVICE int top() { return threadIdx.x / 32 % DOWN * HIGH; }
     static DEVICE int side() { return threadIdx.x / 32 / DOWN * WIDE; }
 
-    DEVICE void add(const unsigned* shared) {
+    DEVICE void add(unsigned* shared) {
         if (top() >= BLOCKS<l> || side() >= BLOCKS<l - 1>) return;
         _Pragma("unroll 4") for (int k = 0; k < WARPS * STACK; ++k) {
             Fragment a[WIDE];
@@ -84,39 +66,11 @@ struct Gradients<0> {
     DEVICE void write(float*) const {}
 };
 
-// One row of z, in the registers of four lanes. Its values go by their place in `Sums`, eight to a block.
-struct QuadRow {
-    static constexpr int lanes = 4;
-    const Sums (&z)[BLOCKS<LAYERS>];
-    const Target& target;
-    int half;
-
-    static DEVICE int unit(int place) { return place / 8 * 16 + quarter_column(place % 8 / 2) + place % 2; }
-
-    template <class Visit>
-    DEVICE void each(Visit visit) const {
-        UNROLL for (int i = 0; i < 4 * BLOCKS<LAYERS>; ++i) {
-            const int place = i / 2 * 4 + 2 * half + i % 2;
-            if (Shape<LAYERS>::N % 16 == 0 || unit(place) < Shape<LAYERS>::N)
-                visit(z[place / 8].at[place % 8], target[unit(place)], place);
-        }
-    }
-};
-
-struct Warp {
-    const Batch& batch;
+struct Warp : Chain {
     const Layers& layers;
-    unsigned* shared;
-    int first;  // this warp's first row in the current tile
-    double cost;
     int sources[STACK][2];                    // the next tile's rows in the data set
     Pack<float> inputs[STACK][2][BLOCKS<0>];  // and their inputs, on their way from memory
-    Row rows[STACK][2];                       // the current tile's
     Gradients<TRAIN ? LAYERS : 0> gradients;
-
-    // Rows past the batch's end repeat its last one, with a delta of 0.
-    DEVICE int position(int start, int s, int half) const { return start + 16 * s + quarter_row(half); }
-    DEVICE int row(int start, int s, int half) const { return min(position(start, s, half), batch.rows - 1); }
 
     template <int l>
     DEVICE unsigned* own(int buffer, int s, int j) const {
@@ -170,27 +124,16 @@ struct Warp {
                 }
     }
 
-    // Dense targets would take too many registers, so they wait in the cache.
-    DEVICE void request_targets() const {
-        constexpr int N = Shape<LAYERS>::N;
-        if (const float* y = batch.route->y)
-            UNROLL for (int s = 0; s < STACK; ++s)
-                UNROLL for (int half = 0; half < 2; ++half)
-                    prefetch(y + Index(rows[s][half].source) * N + lane_index() % 4 * (N - 1) / 3);
-    }
-
     DEVICE void run_tile() {
         Band<0, Fragment> x;
         bool finite = true;
         UNROLL for (int s = 0; s < STACK; ++s)
-            UNROLL for (int q = 0; q < 4; ++q) {
-                if (q < 2) rows[s][q] = Row::of(batch, row(first, s, q));
+            UNROLL for (int q = 0; q < 4; ++q)
                 UNROLL for (int j = 0; j < BLOCKS<0>; ++j) {
                     const float* pair = inputs[s][q % 2][j].at + q / 2 * 2;
                     finite &= is_finite(pair[0]) & is_finite(pair[1]);
                     x.at[s][j].pairs[q] = round_pair(pair[0], pair[1]);
                 }
-            }
         if (!finite) atomicMax(&batch.status->bad_input, 1);
         find_rows(first + gridDim.x * TILE_ROWS);
         forward<1>(x);
@@ -200,14 +143,7 @@ struct Warp {
     DEVICE void forward(const Band<l - 1, Fragment>& a_in) {
         if constexpr (TRAIN) keep<l - 1>(Shape<l - 1>::A, a_in);
         if constexpr (!TRAIN && l == (LAYERS < 2 ? 1 : 2)) fetch_inputs();
-        const float* const biases = reinterpret_cast<const float*>(shared + Shape<l>::B);
-        Band<l, Sums> z;
-        UNROLL for (int j = 0; j < BLOCKS<l>; ++j)
-            UNROLL for (int q = 0; q < 4; q += 2) {
-                const auto bias = load<2>(biases + 16 * j + quarter_column(q));
-                UNROLL for (int s = 0; s < STACK; ++s)
-                    UNROLL for (int i = 0; i < 4; ++i) z.at[s][j].at[2 * q + i] = bias.at[i % 2];
-            }
+        Band<l, Sums> z = biased<l>();
         UNROLL for (int k = 0; k < BLOCKS<l - 1>; ++k)
             UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
                 const int block = j * BLOCKS<l - 1> + k;
@@ -215,48 +151,14 @@ struct Warp {
                 UNROLL for (int s = 0; s < STACK; ++s) z.at[s][j].add_product(a_in.at[s][k], w);
             }
         if constexpr (l == 1 && LAYERS > 1) request_targets();
-        if constexpr (l == LAYERS) head(z);
-        else forward<l + 1>(activate<l>(z));
-    }
-
-    template <int l>
-    DEVICE Band<l, Fragment> activate(const Band<l, Sums>& z) const {
-        using Unit = typename Shape<l>::Unit;
-        Band<l, Fragment> a;
-        UNROLL for (int s = 0; s < STACK; ++s) {
-            const Mask masks[2] = {mask_of<Unit>(batch, layers.at[l - 1], position(first, s, 0)),
-                                   mask_of<Unit>(batch, layers.at[l - 1], position(first, s, 1))};
-            UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
-                Sums values, kept;
-                UNROLL for (int i = 0; i < 8; ++i) {
-                    const int unit = 16 * j + quarter_column(i / 2) + i % 2;
-                    values.at[i] = Unit::forward(z.at[s][j].at[i], masks[i / 2 % 2], unit, kept.at[i]);
-                    if (is_padding<l>(j, i)) values.at[i] = 0;
-                }
-                a.at[s][j] = values.rounded();
-                if constexpr (TRAIN && !Unit::FROM_VALUE) kept.rounded().write(own<l>(Shape<l>::KEPT, s, j));
-            }
+        if constexpr (l < LAYERS) {
+            const auto keep_slope = [&](int s, int j, Fragment slope) { slope.write(own<l>(Shape<l>::KEPT, s, j)); };
+            forward<l + 1>(activate<l>(layers.at[l - 1], z, keep_slope));
+        } else if constexpr (TRAIN) {
+            backward<l>(head(z));
+        } else {
+            head(z);
         }
-        return a;
-    }
-
-    DEVICE void head(const Band<LAYERS, Sums>& z) {
-        Band<LAYERS, Fragment> delta;
-        UNROLL for (int s = 0; s < STACK; ++s) {
-            Sums by_z[BLOCKS<LAYERS>] = {};
-            UNROLL for (int half = 0; half < 2; ++half) {
-                const Target target(batch, rows[s][half], Shape<LAYERS>::N);
-                const Index at = position(first, s, half);
-                const bool live = at < batch.rows;
-                const real row_cost = run_head(QuadRow{z.at[s], target, half}, [&](int place, real output, real slope) {
-                    by_z[place / 8].at[place % 8] = live ? slope * target.share : 0;
-                    if (!TRAIN && live) batch.route->outputs[at * Shape<LAYERS>::N + QuadRow::unit(place)] = output;
-                });
-                if (live && lane_index() % 4 == 0) cost += target.weigh(batch, row_cost);
-            }
-            UNROLL for (int j = 0; j < BLOCKS<LAYERS>; ++j) delta.at[s][j] = by_z[j].rounded();
-        }
-        if constexpr (TRAIN) backward<LAYERS>(delta);
     }
 
     template <int l>
@@ -280,13 +182,7 @@ struct Warp {
         UNROLL for (int s = 0; s < STACK; ++s)
             UNROLL for (int j = 0; j < BLOCKS<l>; ++j) {
                 const Fragment kept = Fragment::left(own<l>(Shape<l>::KEPT, s, j));
-                Sums& sums = product.at[s][j];
-                UNROLL for (int i = 0; i < 8; ++i) {
-                    const float value = i % 2 ? high_half(kept.pairs[i / 2]) : low_half(kept.pairs[i / 2]);
-                    sums.at[i] *= Shape<l>::Unit::slope(value, layers.at[l - 1].dropout_scale);
-                    if (is_padding<l>(j, i)) sums.at[i] = 0;
-                }
-                delta.at[s][j] = sums.rounded();
+                delta.at[s][j] = hadamard<l>(layers.at[l - 1], j, product.at[s][j], kept);
             }
         return delta;
     }
@@ -295,13 +191,13 @@ struct Warp {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) narrow(
     const __grid_constant__ Batch batch, const __grid_constant__ Layers layers, real* parts, Index stride) {
     const int offset = threadIdx.x / 32 * STACK * 16;
-    Warp warp{batch, layers, reinterpret_cast<unsigned*>(dynamic_shared())};
+    Warp warp{{batch, reinterpret_cast<unsigned*>(dynamic_shared())}, layers};
     warp.find_rows(blockIdx.x * TILE_ROWS + offset);
     warp.load_parameters<1>();
     warp.fetch_inputs();
     __syncthreads();  // the parameters are there
     for (int start = blockIdx.x * TILE_ROWS; start < batch.rows; start += gridDim.x * TILE_ROWS) {
-        warp.first = start + offset;
+        warp.begin_tile(start + offset);
         warp.run_tile();
         if (TRAIN) __syncthreads();  // every warp is done with this tile's activations and deltas
     }

@@ -113,6 +113,10 @@ struct Layers {
     Layer at[8];
 };
 
+struct ManyLayers {
+    Layer at[16];
+};
+
 // What a row operation reads and writes, besides its Layer's arrays.
 struct RowOperation {
     const operand* a_in;     // (rows, ld)

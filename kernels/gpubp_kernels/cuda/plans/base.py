@@ -12,7 +12,7 @@ from gpubp_kernels.architecture import Block
 from gpubp_kernels.backend import Array, HostArray
 from gpubp_kernels.cuda import translate
 from gpubp_kernels.cuda.gpu import Command
-from gpubp_kernels.cuda.layout import ceil_div, padded
+from gpubp_kernels.cuda.layout import ceil_div, padded, power_of_two
 from gpubp_kernels.cuda.source import Kernel
 from gpubp_kernels.cuda.staging import Staging
 from gpubp_kernels.cuda.state import DeviceState
@@ -21,6 +21,7 @@ from gpubp_kernels.formulas import UpdateRule
 from gpubp_kernels.lowering import DenseForward, Hidden, OutputAndCost, Stage, Tensor, lower
 
 BLOCKS_PER_MULTIPROCESSOR = 8  # of 256 threads, in kernels that loop over their share
+_STRIP_BLOCKS, _STRIP_ROWS = 4, 4  # blocks per multiprocessor, and rows that a thread loads at once
 
 
 class Epilogue(NamedTuple):
@@ -104,6 +105,7 @@ class Plan(ABC):
             state.records.make,
             state.gpu.launch,
         )
+        self._wide = 8 if operand.itemsize == 2 else 4  # WIDE in common.cuh
         self.stages = lower(architecture, work.goal, interleaved)
         (self.output,) = (stage for stage in self.stages if isinstance(stage, OutputAndCost))
         self.staging = Staging(state, work.capacity, operand if staged else None, many=work.goal.backward)
@@ -187,12 +189,24 @@ class Plan(ABC):
         kept, delta = (slope or a, a._replace(role="delta")) if self.work.goal.backward else (None, None)
         return self._layer(batch, a, hidden, block, a_in=a_in, a=a, skip=skip, kept=kept, delta=delta)
 
-    def _all_layers(self, batch: Batch) -> HostArray:
+    def _all_layers(self, batch: Batch, record: str = "Layers") -> HostArray:
         dense = [stage for stage in self.stages if isinstance(stage, DenseForward)]
-        return self.make("Layers", at=[self._dense_layer(batch, stage) for stage in dense])
+        return self.make(record, at=[self._dense_layer(batch, stage) for stage in dense])
 
     def _kernel(self, name: str, *formulas: str, **settings: Any) -> Kernel:
         return Kernel(name, self.real, self.operand, formulas, **settings)
+
+    def _strips(self, rows: int, tensor: Tensor) -> tuple[tuple[int, int], int]:
+        """The grid and `across` of strips.cuh."""
+        packs = padded(tensor.width) // self._wide
+        across = min(power_of_two(packs), 32)
+        wide = ceil_div(packs, across)
+        enough = ceil_div(_STRIP_BLOCKS * self.limits.multiprocessors, wide)
+        return (wide, min(ceil_div(rows, _STRIP_ROWS * 256 // across), enough)), across
+
+    def _input_gradient(self, batch: Batch, delta: Tensor) -> Command:
+        (grid, across), layer = self._strips(batch.rows, delta), self._layer(batch, delta, delta=delta)
+        return self.launch(self._kernel("input_gradient"), grid, batch.record, layer, across)
 
     # Gradients
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from gpubp_kernels import formulas
 from gpubp_kernels.architecture import Block
 from gpubp_kernels.backend import Array
 from gpubp_kernels.cuda import cublaslt
 from gpubp_kernels.cuda.gpu import Command
-from gpubp_kernels.cuda.layout import ceil_div, padded
-from gpubp_kernels.cuda.plans.base import BLOCKS_PER_MULTIPROCESSOR, Batch, Epilogue, Settings, Stored
+from gpubp_kernels.cuda.layout import padded
+from gpubp_kernels.cuda.plans.base import Batch, Epilogue, Settings, Stored
+from gpubp_kernels.cuda.plans.library_user import LibraryUser
 from gpubp_kernels.cuda.plans.walker import Walker, outer_products
 from gpubp_kernels.cuda.source import BF16
 from gpubp_kernels.cuda.state import DeviceState
@@ -20,10 +20,9 @@ from gpubp_kernels.lowering import DenseBackward, DenseForward, Hadamard, OuterP
 from gpubp_kernels.symbolic import ops
 
 _RELU = ops.maximum(formulas.Z, 0)
-_ALGORITHMS = range(6)  # cuBLASLt's suggestions that are worth timing
 
 
-class LibraryPlan(Walker):
+class LibraryPlan(Walker, LibraryUser):
     """Gradients are made in turns, from the top down. A turn has at most one matrix, and the vectors just above it."""
 
     def __init__(self, state: DeviceState, work: Work, settings: Settings) -> None:
@@ -39,14 +38,6 @@ class LibraryPlan(Walker):
             tensor: state.gpu.xp.empty((self._strips(work.capacity, tensor)[0][1], padded(tensor.width)), self.real)
             for tensor in sorted(self._finished | {product.delta for product in outer_products(self.stages)})
         }
-
-    def prepare(self) -> None:
-        state = self.state
-        if self.keeps_rounded and not state.rounded_is_current:
-            record = self.make("DeviceState", slots=state.slots, rounded=state.rounded, size=state.layout.size)
-            blocks = min(ceil_div(state.layout.size, 4 * 256), BLOCKS_PER_MULTIPROCESSOR * self.limits.multiprocessors)
-            self.launch(self._kernel("round_parameters"), blocks, record)(state.gpu.stream)
-            state.rounded_is_current = True
 
     def isolated(self, batch: Batch, stage: Stage, epilogue: Epilogue) -> Iterator[Command]:
         if isinstance(stage, OuterProduct):
@@ -145,12 +136,3 @@ class LibraryPlan(Walker):
     @property
     def _parameters(self) -> Array:
         return self.state.rounded if self.keeps_rounded else self.state.slots[0]
-
-    def _matmul(self, kind: str, block: Block, left: Array, right: Array, result: Array, **options: Any) -> Command:
-        """`left` has a row for each of the batch's. A short batch is another problem, with other suggestions."""
-        state, shape = self.state, f"{padded(block.n_in)} to {padded(block.n_out)}"
-        if len(left) == self.work.capacity:
-            options["rank"] = self.settings.pick(f"{kind} algorithm, {shape}", 0, _ALGORITHMS)
-        return cublaslt.LibraryMatmul(
-            state.gpu.library, state.architecture.precision, state.library_workspace, left, right, result, **options
-        )

@@ -27,12 +27,10 @@ from gpubp_kernels.lowering import (
     RowBackward,
     RowForward,
     Stage,
-    Tensor,
     assign_buffers,
 )
 
 _IDENTITY = formulas.unit(formulas.Z)
-_STRIP_BLOCKS, _STRIP_ROWS = 4, 4  # blocks per multiprocessor, and rows that a thread loads at once
 
 
 class Walker(Plan):
@@ -50,7 +48,6 @@ class Walker(Plan):
     ) -> None:
         n_costs = n_costs or BLOCKS_PER_MULTIPROCESSOR * state.gpu.limits.multiprocessors
         super().__init__(state, work, settings, operand, n_costs, interleaved=interleaved)
-        self._wide = 8 if operand.itemsize == 2 else 4  # WIDE in common.cuh
         runs = groupby(self.stages, lambda stage: isinstance(stage, OuterProduct))
         self._runs = [list(stages) for _, stages in runs]
         self._allocate(recycle)
@@ -101,9 +98,7 @@ class Walker(Plan):
                 kernel = self._kernel("head", translate.head(head, self.real))
                 yield self.launch(kernel, blocks, batch.record, layer, self._last_bias(), lanes)
             case InputGradient(delta):
-                grid, across = self._strips(batch.rows, delta)
-                layer = self._layer(batch, delta, delta=delta)
-                yield self.launch(self._kernel("input_gradient"), grid, batch.record, layer, across)
+                yield self._input_gradient(batch, delta)
 
     def _allocate(self, recycle: bool) -> None:
         """a[0] is staged, z[L] is `real` whatever the operands are, and the padding of delta[L] is never written."""
@@ -152,14 +147,6 @@ class Walker(Plan):
 
     def _hadamard_layer(self, batch: Batch, then: Hadamard) -> HostArray:
         return self._layer(batch, then.delta, then.hidden, delta=then.delta, skip=then.skip, kept=then.kept)
-
-    def _strips(self, rows: int, tensor: Tensor) -> tuple[tuple[int, int], int]:
-        """The grid and `across` of strips.cuh."""
-        packs = padded(tensor.width) // self._wide
-        across = min(power_of_two(packs), 32)
-        wide = ceil_div(packs, across)
-        enough = ceil_div(_STRIP_BLOCKS * self.limits.multiprocessors, wide)
-        return (wide, min(ceil_div(rows, _STRIP_ROWS * 256 // across), enough)), across
 
 
 def outer_products(stages: Sequence[Stage]) -> list[OuterProduct]:
