@@ -179,7 +179,7 @@ _BY_FILE = {
     ],
     "csrc/panel.cuh": [
         ("the tile has a 32-bit offset", "    Index ld;", "    unsigned ld;", far("gradient")),
-        ("the tile reads past a row's end", " && k < columns", "", tile("float32-32")),
+        ("the tile reads past a row's end", " && k < columns", "", far("forward")),
         ("the tile sums rows past the batch", "k + copy * DOWN < rows", "k < rows", tile("float32-16")),
         ("the tile is not swizzled", "run % KEYS * STRIDE;", "0;", tile("bf16-64")),
     ],

@@ -209,7 +209,8 @@ WIDE_INPUT = "small", "float64", [1100, 20, 3], "tanh"
 ONE_LAYER = "general", "float64", [5, 3], "relu", "quadratic"
 CASES = {
     "general, large tiles": partial(
-        trains, "general", "float64", [70, 75, 70], "tanh", "huber", rows=150, batch=100, optimizer=ADAM, form=np.uint8
+        in_tiles, 64, trains, "general", "float64", [70, 75, 70], "tanh", "huber", rows=150, batch=100, optimizer=ADAM,
+        form=np.uint8,
     ),
     "general, deep and clipped": partial(
         trains, "general", "float32", [64] * 10 + [3], "relu", rows=10, batch=10, optimizer=SGD, clip=0.1,

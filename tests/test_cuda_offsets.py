@@ -16,7 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from cuda_layers import Bypass
-from gpus import on_plan
+from gpus import on_plan, tiles_of
 from support import make_data
 
 import gpubp
@@ -88,7 +88,7 @@ class Scene:
         arrays = {"w": self.values(64 * LD), "b": self.values(128)} | arrays
         return make("Layer", n=N, ld=ld, ld_in=LD, dropout_scale=1, **arrays)
 
-    def kernel(self, name, plan, precision="float32", call="fit", dtype=np.float32, middle=(N,), **settings):
+    def kernel(self, name, plan, precision="float32", call="fit", dtype=np.float32, middle=(N,), tile=64, **settings):
         """The first of that name that a network launches, on a card so small that it gets the largest tiles."""
         found, gpu, launch = {}, self._gpu, self._gpu.launch
 
@@ -96,7 +96,8 @@ class Scene:
             found.setdefault(kernel.name + " with a skip" * ("SKIP = true" in "".join(kernel.formulas)), kernel)
             return launch(kernel, *arguments)
 
-        with patch.object(gpu, "limits", gpu.limits._replace(multiprocessors=1)), patch.object(gpu, "launch", note):
+        limits = gpu.limits._replace(multiprocessors=1)
+        with patch.object(gpu, "limits", limits), patch.object(gpu, "launch", note), tiles_of(tile):
             net = on_plan(plan, [N, *middle, N], "gelu", "quadratic", precision=precision)
             if net.precision != precision:
                 pytest.skip(f"this GPU has no {precision}")
@@ -179,7 +180,8 @@ def end(scene, kernel, state, blocks=1, **matrix):
 def gradient(scene):
     operands = {"left": scene.matrix(0), "stride": scene.pitch, "right": scene.matrix(128)}
     state = {"slots": scene.matrix(256), "size": 128}
-    end(scene, scene.kernel("gradient", "general"), state, rows=ROWS, ld=scene.pitch, **operands)
+    for tile in (16, 64):  # the first has panels deep enough to reach far, and the second has the outputs
+        end(scene, scene.kernel("gradient", "general", tile=tile), state, rows=ROWS, ld=scene.pitch, **operands)
 
 
 def finish_a_huge_matrix(scene):
