@@ -27,11 +27,18 @@ def far(launch):
     return f"test_cuda_offsets.py::test_a_few_blocks_reach_far[emulator-{launch}]"
 
 
+EXTRAS = "test_cuda_extras.py::test_a_step_is_exact_but_for_one_rounding_of_what_cublaslt_gives_in_bf16"
+RANKS = "test_cuda_streams.py::test_three_ranks_on_three_gpus_train_as_one"
+
 _BY_FILE = {
     "csrc/activate.cu": [
         ("the stride skips rows", "first += AHEAD * strip.down", "first += (AHEAD + 1) * strip.down", case("library")),
         ("the skip is the first row's", "z[i] += skip[i]", "z[i] += skip[0]", case("library, blocks")),
         ("a 32-bit offset", "Index(row) * layer.ld", "unsigned(row) * layer.ld", far("skips_forward")),
+    ],
+    "csrc/column_sums.cuh": [
+        ("the first barrier is dropped", "__syncthreads();  // an earlier call may still be reading", "",
+         case("library, wide tail")),
     ],
     "csrc/common.cuh": [
         ("activate_pack: a 32-bit offset", "Index(row) * layer.ld", "unsigned(row) * layer.ld", far("forward")),
@@ -56,6 +63,8 @@ _BY_FILE = {
          case("library, bf16")),
     ],
     "csrc/finish.cu": [
+        ("our own bias sums are read as bf16 too", "ROUNDED && matrix.rounded ?", "ROUNDED ?",
+         case("library, dW in bf16")),
         ("the last barrier is dropped", "__syncthreads();  // and has been read", "", case("narrow, four warps")),
         ("a 32-bit size", "Index(matrix.rows) * matrix.ld", "unsigned(matrix.rows) * matrix.ld",
          far("finish_a_huge_matrix")),
@@ -73,7 +82,11 @@ _BY_FILE = {
         ("a 32-bit offset of the parts", "Index(blockIdx.y) * layer.ld", "blockIdx.y * layer.ld", far("hadamard")),
     ],
     "csrc/head.cu": [
-        ("only a block's last cost counts", "total += target.weigh", "total = target.weigh", case("library")),
+        ("only a block's last cost counts", "total += head_of_row", "total = head_of_row", case("library")),
+    ],
+    "csrc/head.cuh": [
+        ("every lane counts the row's cost", " && (threadIdx.x & (z.lanes - 1)) == 0", "", case("library, wide tail")),
+        ("a 32-bit offset", "Index row, bool live", "unsigned row, bool live", far("tail")),
     ],
     "csrc/input_gradient.cu": [
         ("every column has the first one's factor", "factor.at[j]", "factor.at[0]", case("general, to the inputs")),
@@ -172,6 +185,22 @@ _BY_FILE = {
          "test_cuda_offsets.py::test_the_last_blocks_of_a_huge_grid[tally_a_late_step]"),
         ("the squares are not cleared", "parts[i] = {};", "", case("general, deep and clipped")),
     ],
+    "csrc/tail.cu": [
+        ("two rows change places", "sums[1][j], sums[3][j]", "sums[3][j], sums[1][j]", case("library, tail in bf16")),
+        ("the last warp's sums are left out", "warp < WARPS_ACROSS", "warp < min(WARPS_ACROSS, 7)",
+         case("library, wide tail")),
+        ("rows past the end keep the last tile's deltas", "deltas[own].at[j] = 0;", "{}", case("library, tall tail")),
+        ("the last row is stored for those past the end", "if (first + top + r < batch.rows) {", "{",
+         case("library, wide tail")),
+        ("only a tile's first 16 rows have a bias gradient", "r < TILE; r += 256 / 16", "r < 16; r += 256 / 16",
+         case("library, tall tail")),
+        ("every span has the first one's bias gradient", "column_sums(sums_in[span]", "column_sums(sums_in[0]",
+         case("library, wide tail")),
+        ("the second barrier is dropped", "__syncthreads();  // the deltas are whole, and the sums have been read", "",
+         case("library, tall tail")),
+        ("a 32-bit offset", "Index(row(r))", "unsigned(row(r))", far("tail")),
+        ("a 32-bit offset of the parts", "Index(blockIdx.x) * below.ld", "blockIdx.x * below.ld", far("tail")),
+    ],
     "csrc/targets.cuh": [
         ("a 32-bit offset", "Index(row.source) * n_out", "unsigned(row.source) * n_out", far("head")),
         ("a row's weight is not in its check", "!is_finite(cost * weight)", "!is_finite(cost)",
@@ -179,7 +208,7 @@ _BY_FILE = {
     ],
     "csrc/panel.cuh": [
         ("the tile has a 32-bit offset", "    Index ld;", "    unsigned ld;", far("gradient")),
-        ("the tile reads past a row's end", " && k < columns", "", far("forward")),
+        ("the tile reads past a row's end", " && k < columns", "", tile("float32-32")),
         ("the tile sums rows past the batch", "k + copy * DOWN < rows", "k < rows", tile("float32-16")),
         ("the tile is not swizzled", "run % KEYS * STRIDE;", "0;", tile("bf16-64")),
     ],
@@ -205,7 +234,13 @@ _BY_FILE = {
         ("narrow's deltas have too little room", "max(widths[layer], widths[layer - 1] if layer > 1 else 0)",
          "widths[layer]", "test_cuda_plans.py::test_every_option_of_a_step_at_once[emulator-narrow-bf16]"),
     ],
+    "collective.py": [
+        ("a rank keeps a graph that another has lost", "compress(programs, ~alike)", "()", RANKS),
+        ("a rank keeps a graph that another could not capture", "if not self._collective.least(1):",
+         "if self._collective.least(1) < 0:", RANKS),
+    ],
     "cublaslt.py": [
+        ("a mask's rows are counted in bytes", "8 * fusion.mask.shape[1]", "fusion.mask.shape[1]", EXTRAS),
         ("float32 products use tf32", '"float32": 68', '"float32": 77',
          "test_mathematics.py::test_mazurs_worked_example[emulator-library-float32-1e-07]"),
     ],
@@ -226,10 +261,17 @@ _BY_FILE = {
          case("general, deep and clipped")),
     ],
     "plans/library.py": [
+        ("cuBLASLt's bf16 bias gradient is read as float32", "rounded=self.keeps_rounded", "rounded=False", EXTRAS),
+        ("a delta with a skip gets the library's slope", " and not t.skip", "",
+         "test_cuda_extras.py::test_only_the_layers_that_suit_an_epilogue_get_it"),
+        ("the way back reads a mask that was not written", "if mask is not None:  # which", "if False:  # which",
+         "test_cuda_extras.py::test_a_batch_without_an_algorithm_for_an_extra_does_without_them"),
         ("the library's chunks do not accumulate", "accumulate=epilogue.accumulate", "accumulate=False",
          "test_cuda_plans.py::test_every_option_of_a_step_at_once[emulator-library-float32]"),
-        ("a short batch sums a full one's bias parts", "(_, parts), _ = self._strips(batch.rows, delta)",
-         "(_, parts), _ = self._strips(self.work.capacity, delta)", case("library")),
+        ("a short batch sums a full one's bias parts", "self._parts(batch.rows, delta)",
+         "self._parts(self.work.capacity, delta)", case("library")),
+        ("the tail's delta takes the buffer of dW's operand", "if not (self._tail and self._tail.backward):",
+         "if True:", case("library, tall tail")),
         ("a side update is not joined", "if updates and turn > 1:", "if False:", case("library, bf16")),
         ("a delta with only a skip is not finished", "if then.skip or then.kept", "if then.kept",
          case("library, row operations in bf16")),
@@ -265,12 +307,15 @@ _BY_FILE = {
          case("general, blocks")),
     ],
     "trainer.py": [
+        ("ranks join different numbers of steps", "collective.least(self._together) if", "self._together if", RANKS),
+        ("ranks join steps beside one that has chunks", "self._together = 1  #", "pass  #", RANKS),
+        ("a rank has one graph for a full and a short batch", "whole=whole if steps.group else ()", "whole=()", RANKS),
         ("a run's later epochs have the first one's order", 'records["epoch"] += ', 'records["epoch"][:] = ',
          "test_runs.py::test_crossing_epochs_changes_no_bit[emulator-general-a short batch]"),
         ("a run's dropout starts again from step 0", 'records["count"] += self._state.launched', "pass",
          case("general, large tiles")),
-        ("a run of another start reuses the last layout", "(steps.start, len(steps.factors))",
-         "(0, len(steps.factors))", case("general, large tiles")),
+        ("a run of another start reuses the last layout", "(steps.start, len(steps.factors),",
+         "(0, len(steps.factors),", case("general, large tiles")),
         ("another plan leaves the bf16 weights stale", "state.rounded_is_current &= executor.plan.keeps_rounded",
          "pass", "test_cuda_plans.py::test_the_rounded_weights_follow_every_change[emulator]"),
     ],

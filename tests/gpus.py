@@ -8,7 +8,8 @@ from processes import lacking
 
 import gpubp
 from gpubp import devices
-from gpubp_kernels.cuda import general_tiling
+from gpubp_kernels.cuda import engine, general_tiling
+from gpubp_kernels.cuda.executor import PlanChoice
 
 
 @contextmanager
@@ -42,3 +43,8 @@ def on_plan(plan, *arguments, capacity=0, **settings):
     net = gpubp.Network(*arguments, device="cuda", **settings)
     net._engine.forced_plan, net._engine.forced_capacity = plan, capacity
     return net
+
+
+def with_settings(settings):
+    """A context in which a forced plan has these settings, as if `autotune` had chosen them."""
+    return patch.object(engine, "PlanChoice", lambda plan: PlanChoice(plan, tuple(settings.items())))

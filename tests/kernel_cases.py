@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cuda_layers import Bypass, Mix, Peak
-from gpus import on_plan, tiles_of
+from gpus import on_plan, tiles_of, with_settings
 from support import assert_close, assert_same_bits, make_data, rounding, with_random_biases
 from test_cuda_plans import whole_numbers
 
@@ -113,6 +113,12 @@ def steps_exactly(plan, layers, *, rows, form=np.float32, labels=False, precisio
         assert_close(after_the_update, net.predict(x[:20]), 0)
 
 
+def rounds_gradients(*network, **settings):
+    """The same with dW in bf16, which holds it exactly if there are very few rows."""
+    with with_settings({"bf16 gradient": 1}):
+        steps_exactly(*network, **settings)
+
+
 def carries_back(*network, rows, scaled=False, on_device=False, **card):
     """The backward pass from a given gradient to the inputs. In bf16 it is on numbers that are held exactly."""
     with twins(*network, **card) as (net, twin):
@@ -209,8 +215,7 @@ WIDE_INPUT = "small", "float64", [1100, 20, 3], "tanh"
 ONE_LAYER = "general", "float64", [5, 3], "relu", "quadratic"
 CASES = {
     "general, large tiles": partial(
-        in_tiles, 64, trains, "general", "float64", [70, 75, 70], "tanh", "huber", rows=150, batch=100, optimizer=ADAM,
-        form=np.uint8,
+        trains, "general", "float64", [70, 75, 70], "tanh", "huber", rows=150, batch=100, optimizer=ADAM, form=np.uint8
     ),
     "general, deep and clipped": partial(
         trains, "general", "float32", [64] * 10 + [3], "relu", rows=10, batch=10, optimizer=SGD, clip=0.1,
@@ -240,9 +245,18 @@ CASES = {
         multiprocessors=1,
     ),
     "library, many parts": partial(
-        trains, "library", "float64", [3, 70, 2], "tanh", rows=600, batch=600, optimizer=ADAM, multiprocessors=5
+        trains, "library", "float64", [3, 70, 17], "tanh", rows=600, batch=600, optimizer=ADAM, multiprocessors=5
     ),
     "library, bf16": partial(steps_exactly, "library", [70, 270, 33, 17], rows=150, multiprocessors=1),
+    "library, wide tail": partial(
+        trains, "library", "float64", [5, 1100, 10], "tanh", rows=16, batch=13, optimizer=ADAM
+    ),
+    "library, tall tail": partial(
+        trains, "library", "float64", [5, 20, 13], "gelu", "huber", rows=300, batch=290, optimizer=ADAM, clip=0.1
+    ),
+    "library, tail in bf16": partial(steps_exactly, "library", [20, 33, 270, 16], rows=50, multiprocessors=1),
+    "library, dW in bf16": partial(rounds_gradients, "library", [70, 33, 5], rows=2, multiprocessors=1),
+    "library, only a tail": partial(trains, "library", "float32", [70, 2], "relu", rows=9, batch=5, optimizer=SGD),
     "general, blocks": partial(
         trains, "general", "float64", [20, LayerNorm(), 70, Residual(33), Bypass(9), Peak(), 3],
         ["gelu", "tanh", "relu"], rows=30, batch=19, optimizer=ADAM, form="sparse",

@@ -30,7 +30,7 @@ def cupy(machine):
         ("tile.cuh", "__syncthreads();  // the panels, or", "//", "race in shared memory"),
         ("tile.cuh", "row < rows &&", "row <= rows &&", "out of bounds"),
         ("forward.cu", "load(layer.b + column)", "load(layer.b + column + 1)", "misaligned"),
-        ("head.cu", "batch.costs[blockIdx.x]", "batch.costs[0]", "race in global memory"),
+        ("head.cuh", "batch.costs[blockIdx.x]", "batch.costs[0]", "race in global memory"),
         ("head.cu", "first < batch.rows;", "first + threadIdx.x / lanes < batch.rows;", "only some lanes"),
     ],
     ids=["barrier before reading", "barrier before writing", "index", "alignment", "two blocks", "shuffle"],

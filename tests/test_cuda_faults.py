@@ -200,7 +200,7 @@ def test_threads_get_the_serial_result(cuda):
     np.testing.assert_array_equal(outputs, [nets[0].predict(X)] * 8)
 
 
-@pytest.mark.parametrize("launch", [2, 9, 30, 41])
+@pytest.mark.parametrize("launch", [2, 6, 20, 27])
 def test_ctrl_c_between_any_two_launches_leaves_a_whole_step(machine, monkeypatch, launch):
     net, twin, submit = *(gpubp.Network(LAYERS, device="cuda") for _ in range(2)), machine.submit
     net._engine.forced_plan = twin._engine.forced_plan = "library"

@@ -31,7 +31,7 @@ CARDS = {
     120: Limits(120, 170, 101_376, 32 << 30),
 }
 TRAINING = Goal(backward=True)
-# The wide workload has the medium one's kernels: the library plan's do not depend on the shape.
+# The wide workload has the medium one's kernels, but `head` in place of `tail`.
 WORKLOADS = [
     ([784, 256, 128, 10], 128, "float32", "small"),
     ([32, 64, 64, 64, 64, 16], 262_144, "bf16", "narrow"),
@@ -41,13 +41,13 @@ WORKLOADS = [
 ]
 
 
-def kernels_of(capability, layers, work, precision, plan=None, clip=False, scaled=False, **settings):
+def kernels_of(capability, layers, work, precision, plan=None, clip=False, scaled=False, tuned=(), **settings):
     """The plan for some work on that card, and the kernels that it would launch."""
     found, limits = [], CARDS[capability]
     with emulated(**limits._asdict()), patch.object(Gpu, "_compile", lambda gpu, kernel: found.append(kernel) or print):
         state = gpubp.Network(layers, precision=precision, device="cuda", **settings)._engine.state
         name = plan or choice.choose(state.architecture, work, devices.gpu("cuda").limits)
-        executor = Executor(state, work, PlanChoice(name))
+        executor = Executor(state, work, PlanChoice(name, tuned))
         update = Update(gpubp.Adam().rule, clip, None) if work.goal.backward and not work.goal.inputs else None
         executor.program(ProgramSpec((work.capacity,), update=update))
         if executor.plan.keeps_rounded:
@@ -67,7 +67,7 @@ FLOAT64 = r"D(ADD|MUL|FMA|SETP|MNMX)|\S*\.F64"
 NARROW_STORES = {"gradient": 2, "finish": 2, "forward": 0, "delta": 0, "activate": 0, "hadamard": 0}
 ROW_KERNELS = {"row_forward", "row_backward"}
 # Costs are summed in float64: a conversion and a sum for each row that a thread has at once, and six over the block.
-FLOAT64_INSTRUCTIONS = {"rows": 1, "head": 2 + 6, "narrow": 4 * 2 + 6}
+FLOAT64_INSTRUCTIONS = {"rows": 1, "head": 2 + 6, "tail": 2 + 6, "narrow": 4 * 2 + 6}
 
 
 def assert_the_tiles_loop(kernel, code):
@@ -101,6 +101,11 @@ def assert_wide_accesses(kernel, code):
         assert_the_tiles_loop(kernel, code)
     if kernel.name == "rows":
         assert len(having(r"LDG\S*\.128", code.all)) >= 16  # the weights
+    if kernel.name == "tail":  # the matmuls' operands, and the delta below
+        assert len(having(r"LDG\S*\.128", code.all)) >= 4 + 4 + 4 + 4
+        assert len(having(r"STG\S*\.128", code.all)) >= 4
+        carrying = min((loop for loop in code.loops if len(having("FFMA", loop)) >= 64), key=len)
+        assert having("LD", carrying) == having(r"LD[GS]\S*\.128", carrying)
     if kernel.name == "stage":
         assert having(r"STG\S*\.(128|64)", max(code.loops, key=len))
     if kernel.name == "narrow":
@@ -123,7 +128,7 @@ def test_the_workloads_machine_code(capability):
             work = Work(batch, TRAINING, plain_input=True)
             found |= dict.fromkeys(kernels_of(capability, layers, work, precision, plan)[1])
     found |= dict.fromkeys(kernels_of(capability, [64, 64, 10], Work(64, TRAINING), "float32", "library", clip=True)[1])
-    assert {*NARROW_STORES, "rows", "head", "stage"} <= {kernel.name for kernel in found}
+    assert {*NARROW_STORES, "rows", "head", "tail", "stage"} <= {kernel.name for kernel in found}
     for kernel in found:
         report, _, cubin = compiled(kernel, capability)
         try:
@@ -186,6 +191,28 @@ def test_the_machine_code_of_the_general_tile(capability, precision, tile):
             assert 2 * shared_bytes(kernel, report) + 1024 <= CARDS[capability].shared
 
 
+@pytest.mark.parametrize(
+    ("capability", "precision", "width"),
+    [(75, "float32", 4096), (80, "float64", 16), (89, "bf16", 32), (90, "bf16", 2048), (120, "bf16", 4096)],
+)
+def test_the_largest_tails_do_not_spill(capability, precision, width):
+    nvrtc()
+    _, kernels = kernels_of(capability, [8, width, 16], Work(64, TRAINING), precision, "library", activation="gelu")
+    (tail,) = (kernel for kernel in kernels if kernel.name == "tail")
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in compiled(tail, capability).report
+
+
+@pytest.mark.parametrize("capability", [80, 120])
+def test_the_update_reads_a_bf16_gradient_four_values_at_a_time(capability):
+    nvrtc()
+    _, kernels = kernels_of(capability, [64, 32], Work(64, TRAINING), "bf16", "library", tuned=(("bf16 gradient", 1),))
+    (finish,) = (kernel for kernel in kernels if kernel.name == "finish")
+    report, _, cubin = compiled(finish, capability)
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    (updating,) = (loop for loop in Disassembly(cubin).loops if having(r"LDG\S*\.64", loop) and having("STG", loop))
+    assert having("(LD|ST)G", updating) == having(r"(LD|ST)G\S*\.(64|128)", updating)
+
+
 def every_operation(a, y):
     smooth = ops.sin(a) * ops.cos(y) + ops.log1p(ops.exp(a)) / ops.sqrt(1 + y * y) + ops.expm1(ops.tanh(-a))
     return ops.sum(ops.minimum(smooth, 1e300)) + ops.max(abs(a - y) ** 1.5 * ((a > y) & (a != 0) | (y <= 0)))
@@ -196,9 +223,9 @@ def test_every_family_compiles(capability):
     nvrtc()
     settings = {"activation": "gelu", "cost": gpubp.Cost(every_operation), "clip": True, "scaled": True}
     cases = [("general", "float64"), ("small", "float32"), ("library", "bf16"), ("narrow", "bf16")]
-    by_name = {}
+    by_name, layers = {}, [20, 33, 33, 3]
     for plan, precision in cases[: 3 if capability < choice.TENSOR_CORES else 4]:
-        _, kernels = kernels_of(capability, [20, 33, 3], Work(64, Goal(True, (0.5,))), precision, plan, **settings)
+        _, kernels = kernels_of(capability, layers, Work(64, Goal(True, (0.5, 0.5))), precision, plan, **settings)
         by_name = {kernel.name: kernel for kernel in kernels} | by_name
     to_the_inputs = Work(64, Goal(backward=True, inputs=True))
     _, kernels = kernels_of(capability, [600, Peak(), 3], to_the_inputs, "float64", "general")

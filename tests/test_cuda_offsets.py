@@ -16,7 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from cuda_layers import Bypass
-from gpus import on_plan, tiles_of
+from gpus import on_plan, with_settings
 from support import make_data
 
 import gpubp
@@ -88,7 +88,7 @@ class Scene:
         arrays = {"w": self.values(64 * LD), "b": self.values(128)} | arrays
         return make("Layer", n=N, ld=ld, ld_in=LD, dropout_scale=1, **arrays)
 
-    def kernel(self, name, plan, precision="float32", call="fit", dtype=np.float32, middle=(N,), tile=64, **settings):
+    def kernel(self, name, plan, precision="float32", call="fit", dtype=np.float32, middle=(N,), **settings):
         """The first of that name that a network launches, on a card so small that it gets the largest tiles."""
         found, gpu, launch = {}, self._gpu, self._gpu.launch
 
@@ -96,8 +96,7 @@ class Scene:
             found.setdefault(kernel.name + " with a skip" * ("SKIP = true" in "".join(kernel.formulas)), kernel)
             return launch(kernel, *arguments)
 
-        limits = gpu.limits._replace(multiprocessors=1)
-        with patch.object(gpu, "limits", limits), patch.object(gpu, "launch", note), tiles_of(tile):
+        with patch.object(gpu, "limits", gpu.limits._replace(multiprocessors=1)), patch.object(gpu, "launch", note):
             net = on_plan(plan, [N, *middle, N], "gelu", "quadratic", precision=precision)
             if net.precision != precision:
                 pytest.skip(f"this GPU has no {precision}")
@@ -137,7 +136,9 @@ def activate(scene):
 
 def hadamard(scene):
     layer = scene.layer(scene.pitch, kept=scene.matrix(0), delta=scene.matrix(128))
-    scene.launch(scene.kernel("hadamard", "library"), (1, ROWS), scene.batch(), layer, 4, scene.matrix(256))
+    scene.launch(
+        scene.kernel("hadamard", "library", middle=[N, N]), (1, ROWS), scene.batch(), layer, 4, scene.matrix(256)
+    )
 
 
 def skips_forward(scene):
@@ -171,6 +172,14 @@ def head(scene):
     scene.launch(scene.kernel("head", "general"), 1, scene.batch(), layer, None, 16)
 
 
+def tail(scene):
+    """The first block takes all rows, but each has a row of `parts_in`."""
+    layer = scene.layer(scene.pitch, a_in=scene.matrix(0), delta=scene.matrix(128))
+    below, layer["ld_in"] = scene.layer(scene.pitch, kept=scene.matrix(256), delta=scene.matrix(384)), scene.pitch
+    arguments = layer, below, scene.matrix(512), scene.matrix(1024), scene.matrix(640)
+    scene.launch(scene.kernel("tail", "library"), ROWS, scene.batch(), *arguments)
+
+
 def end(scene, kernel, state, blocks=1, **matrix):
     """The first of so many blocks of `gradient` or `finish`."""
     matrices = make("Matrices", starts=[0, blocks], at=[make("ParameterArray", columns=N, penalised=1, **matrix)])
@@ -180,14 +189,22 @@ def end(scene, kernel, state, blocks=1, **matrix):
 def gradient(scene):
     operands = {"left": scene.matrix(0), "stride": scene.pitch, "right": scene.matrix(128)}
     state = {"slots": scene.matrix(256), "size": 128}
-    for tile in (16, 64):  # the first has panels deep enough to reach far, and the second has the outputs
-        end(scene, scene.kernel("gradient", "general", tile=tile), state, rows=ROWS, ld=scene.pitch, **operands)
+    end(scene, scene.kernel("gradient", "general"), state, rows=ROWS, ld=scene.pitch, **operands)
 
 
 def finish_a_huge_matrix(scene):
     """There are so many blocks that the first comes to the start of each row."""
     state, matrix = {"slots": scene.matrix(1024), "size": 1024}, {"rows": ROWS, "ld": scene.pitch, "parts": 1}
     end(scene, scene.kernel("finish", "library"), state, scene.pitch // 1024, right=scene.matrix(0), **matrix)
+
+
+def finish_a_huge_matrix_in_bf16(scene):
+    """A row of the gradient is one of the scene's, and a row of the parameters is two."""
+    with with_settings({"bf16 gradient": 1}):
+        kernel = scene.kernel("finish", "library", "bf16")
+    state = {"slots": scene.matrix(1024), "size": 1024, "rounded": scene.matrix(512)}
+    matrix = {"rows": ROWS // 2, "ld": 2 * scene.pitch, "parts": 1, "rounded": 1}
+    end(scene, kernel, state, scene.pitch // 512, right=scene.matrix(0), **matrix)
 
 
 def finish_a_huge_matrix_in_parts(scene):
@@ -261,6 +278,12 @@ def head_of_a_huge_batch(scene):
     scene.launch(scene.kernel("head", "general"), ROWS // 16 + 1, batch, layer, None, 16, skipped_blocks=blocks)
 
 
+def tail_of_a_huge_batch(scene):
+    kernel, blocks = scene.kernel("tail", "library", call="predict"), scene.skipped // 128
+    batch, layer = scene.batch(scene.skipped, blocks, outputs=scene.rows(N)), scene.layer(a_in=scene.rows(LD))
+    scene.launch(kernel, 1, batch, layer, make("Layer"), scene.matrix(0), None, None, skipped_blocks=blocks)
+
+
 def rows_of_a_huge_batch(scene):
     hidden = scene.layer(**{name: scene.rows(LD) for name in ("a_in", "a", "kept", "delta")})
     layers = make("Layers", at=[hidden, scene.layer(delta=scene.rows(LD))])
@@ -312,7 +335,7 @@ def assert_same_near_and_far(machine, launch):
     [
         forward, delta, activate, hadamard, head, gradient, finish_a_huge_matrix, finish_a_huge_matrix_in_parts,
         finish_parts_and_moments_far_apart, finish_after_many_parameters, narrow_in_place, stage_late_rows_far_apart,
-        stage_late_sparse_rows, skips_forward, rowwise, input_gradient,
+        stage_late_sparse_rows, skips_forward, rowwise, input_gradient, tail, finish_a_huge_matrix_in_bf16,
     ],
 )  # fmt: skip
 def test_a_few_blocks_reach_far(cuda, launch):
@@ -323,7 +346,7 @@ def test_a_few_blocks_reach_far(cuda, launch):
     "launch",
     [
         stage_a_huge_batch, tally_a_late_step, head_of_a_huge_batch, rows_of_a_huge_batch, narrow_on_a_huge_batch,
-        narrow_off_chip_on_a_huge_batch, round_many_parameters,
+        narrow_off_chip_on_a_huge_batch, round_many_parameters, tail_of_a_huge_batch,
     ],
 )  # fmt: skip
 def test_the_last_blocks_of_a_huge_grid(machine, launch):

@@ -104,18 +104,20 @@ def test_the_choice_on_an_h100(layers, rows, precision, plan):
         ([520, 33, 3], 16, "float32", {"forward": 1, "rows": 1, "gradient": 1}),
         ([20, 33, 3], 40, "float32", {"forward": 2, "head": 1, "delta": 1, "gradient": 1}),
         ([20, 33, 3], 1024, "bf16", {"narrow": 1, "finish": 1}),
-        ([20, 33, 3], LIBRARY_ROWS, "tf32", {"cublasLtMatmul": 5, "head": 1, "hadamard": 2, "finish": 2}),
+        ([20, 33, 3], LIBRARY_ROWS, "tf32", {"cublasLtMatmul": 3, "tail": 1, "finish": 2}),
+        ([20, 33, 17], LIBRARY_ROWS, "tf32", {"cublasLtMatmul": 5, "head": 1, "hadamard": 2, "finish": 2}),
         (
             [20, 33, Residual(9), 3], 16, "float32",
             {"forward": 4, "row_forward": 1, "head": 1, "delta": 3, "row_backward": 1, "gradient": 1},
         ),
         (
             [20, 33, Residual(9), 3], LIBRARY_ROWS, "bf16",
-            {"cublasLtMatmul": 11, "row_forward": 1, "activate": 1, "head": 1, "hadamard": 6, "row_backward": 1,
+            {"cublasLtMatmul": 9, "row_forward": 1, "activate": 1, "tail": 1, "hadamard": 4, "row_backward": 1,
              "finish": 4},
         ),
     ],
-    ids=["small", "small with a wide input", "general", "narrow", "library", "general blocks", "library blocks"],
+    ids=["small", "small with a wide input", "general", "narrow", "library", "library with many outputs",
+         "general blocks", "library blocks"],
 )  # fmt: skip
 def test_the_chosen_plan_runs_as_one_reused_graph(machine, eager_library, layers, batch, precision, per_step):
     net = gpubp.Network(layers, precision=precision, device="cuda")
@@ -382,6 +384,7 @@ def test_one_product_can_be_repeated_for_timing(machine, eager_library, plan, la
         ("general", "float32", [128, 128, 128, 16], 64, 8),
         ("narrow", "bf16", [32, 64, 64, 64, 64, 16], 2048, 1),
         ("library", "bf16", [256, 256, 256, 256], 64, 4),
+        ("library", "bf16", [256, 1024, 10], 64, 4),
         ("library", "bf16", [256, Residual(256), 1024, LayerNorm(), 256], 16, 4),
     ],
 )

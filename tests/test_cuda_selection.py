@@ -123,7 +123,7 @@ def test_a_pass_holds_only_for_its_card_driver_source_and_task(machine, checks, 
         ("general", "delta.cu", "fetch(layer, at)", "fetch(layer, at % (32 * layer.ld))", "small"),
         ("general in bf16", "tile_sums.cuh", "patch.at(i, 2 * w + 1)", "0.9f * patch.at(i, 2 * w + 1)", "small"),
         ("general in tf32", "tile_sums.cuh", "0x1p-11f", "0x1p-5f", "small"),
-        ("library", "hadamard.cu", "sum += delta[i];", "if (i) sum += delta[i];", "general"),
+        ("library", "tail.cu", "sum += delta;", "if (r) sum += delta;", "general"),
         ("library", "epilogue.cuh", "round_pair(w.at[2], w.at[3])", "round_pair(w.at[3], w.at[2])", "general"),
         ("narrow", "narrow.cu", "find_rows(first + gridDim.x * TILE_ROWS)", "find_rows(first)", "library"),
     ],
@@ -418,7 +418,7 @@ def test_the_fastest_algorithms_run(machine, clock):
 
 
 def test_a_winner_with_wrong_results_does_not_run(machine, clock, monkeypatch):
-    plant(monkeypatch, "hadamard.cu", "sum += delta[i];", "if (i) sum += delta[i];")
+    plant(monkeypatch, "tail.cu", "sum += delta;", "if (r) sum += delta;")
     clock.seconds = lambda choice: 1.0 if choice.plan == "library" else 3.0
     monkeypatch.setattr(tuning, "_PATIENCE", 0)
     with pytest.warns(gpubp.FallbackWarning, match="library plan"):

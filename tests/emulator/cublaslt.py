@@ -15,14 +15,21 @@ from .streams import lane_of, machine
 _F32, _F64, _BF16 = 0, 1, 14
 _DTYPES = {_F32: np.dtype(np.float32), _F64: np.dtype(np.float64), _BF16: np.dtype(ml_dtypes.bfloat16)}
 _TF32 = 77
-_DEFAULT, _RELU_BIAS = 1, 6
+_DEFAULT, _RELU_BIAS, _RELU_AUX_BIAS, _DRELU, _DRELU_BGRAD, _BGRADB = 1, 6, 134, 136, 152, 512
+# Whether an epilogue writes its bias vector and its auxiliary matrix, or reads them, or has none.
+_WRITES = {
+    _DEFAULT: (None, None), _RELU_BIAS: (False, None), _RELU_AUX_BIAS: (False, True), _DRELU: (None, False),
+    _DRELU_BGRAD: (True, False), _BGRADB: (True, None),
+}  # fmt: skip
 # Compute type, scale type, the type of A and B, and that of C and D.
 _SUPPORTED = {(68, _F32, _F32, _F32), (68, _F32, _BF16, _BF16), (68, _F32, _BF16, _F32), (_TF32, _F32, _F32, _F32)}
 _SUPPORTED.add((70, _F64, _F64, _F64))
 _ATTRIBUTES = {
-    "description": {3: ("transa", 4), 4: ("transb", 4), 7: ("epilogue", 4), 8: ("bias", 8)},
+    "description": {
+        3: ("transa", 4), 4: ("transb", 4), 7: ("epilogue", 4), 8: ("bias", 8), 11: ("aux", 8), 12: ("aux_ld", 8),
+    },
     "preference": {1: ("workspace", 8), 3: ("schemes", 4)},
-}
+}  # fmt: skip
 _OUT = POINTER(c_void_p)
 _INVALID_VALUE, _NOT_SUPPORTED = 7, 15
 _ALGORITHMS = 3  # for each problem
@@ -34,11 +41,13 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
-    epilogue: bool
+    epilogue: int  # 0 for the default
+    bf16_result: bool
 
     @staticmethod
     def of(description, a, b, d):
-        return Problem(d.rows, d.columns, a.rows if description.transa else a.columns, description.epilogue != _DEFAULT)
+        k, epilogue = a.rows if description.transa else a.columns, description.epilogue
+        return Problem(d.rows, d.columns, k, 0 if epilogue == _DEFAULT else epilogue, d.type == _BF16)
 
 
 def _require(condition, message):
@@ -49,6 +58,27 @@ def _require(condition, message):
 def round_tf32(values):
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
     return ((bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def _after_epilogue(description, product, right, dtype, spans):
+    """D, in the compute type, from the product with op(B), which is `right`. What it touches is added to `spans`."""
+    epilogue, (m, n) = description.epilogue, product.shape
+    (writes_bias, writes_aux), length = _WRITES[epilogue], n if epilogue == _BGRADB else m
+    if description.bias:  # it has D's type
+        spans.append(machine().span(description.bias, length * dtype.itemsize, writes_bias))
+        bias = view(description.bias, dtype, length)
+    if description.aux:  # a bit for each of D's values, with columns `aux_ld` bits apart
+        spans.append(machine().span(description.aux, n * description.aux_ld // 8, writes_aux))
+        mask = view(description.aux, np.uint8, n * description.aux_ld // 8).reshape(n, -1)[:, : -(-m // 8)]
+    if epilogue in (_RELU_BIAS, _RELU_AUX_BIAS):
+        product = np.fmax(product + bias.astype(product.dtype)[:, None], 0)  # NaN becomes 0
+    if epilogue == _RELU_AUX_BIAS:
+        mask[...] = np.packbits(product.T > 0, axis=1)
+    if epilogue in (_DRELU, _DRELU_BGRAD):
+        product = np.where(np.unpackbits(mask, axis=1, count=m).T, product, 0)
+    if writes_bias:  # whatever beta is
+        bias[...] = right.sum(axis=0) if epilogue == _BGRADB else product.sum(axis=1)
+    return product
 
 
 class Library:
@@ -97,7 +127,8 @@ class Library:
         return self.objects[address]
 
     def _new_description(self, out, compute, scale):
-        self._new(out, "description", compute=compute, scale=scale, transa=0, transb=0, epilogue=_DEFAULT, bias=0)
+        unset = dict.fromkeys(["transa", "transb", "bias", "aux", "aux_ld"], 0)
+        self._new(out, "description", compute=compute, scale=scale, epilogue=_DEFAULT, **unset)
 
     def _new_layout(self, out, dtype, rows, columns, ld):
         _require(0 < rows <= ld and columns > 0, f"a layout cannot be {rows} x {columns} with ld {ld}")
@@ -116,8 +147,12 @@ class Library:
         _require(inner == k and (d.rows, d.columns) == (m, n) and vars(c) == vars(d), "the shapes do not agree")
         types = description.compute, description.scale, a.type, d.type
         _require(a.type == b.type and types in _SUPPORTED, f"the types {types} are not supported")
-        _require(description.epilogue in (_DEFAULT, _RELU_BIAS), "this epilogue is not emulated")
-        _require(bool(description.bias) == (description.epilogue == _RELU_BIAS), "the bias does not suit the epilogue")
+        _require(description.epilogue in _WRITES, "this epilogue is not emulated")
+        for name, written in zip(("bias", "aux"), _WRITES[description.epilogue], strict=True):
+            _require(bool(vars(description)[name]) == (written is not None), f"the {name} does not suit the epilogue")
+        if description.aux:
+            _require(description.aux_ld % 128 == 0 and description.aux_ld >= m, "the mask's ld does not suit D")
+        _require(description.epilogue != _BGRADB or description.transb, "BGRADB is emulated only for a transposed B")
         tensor_cores = a.type == _BF16 or description.compute == _TF32
         _require(machine().cards[machine().device].capability >= 80 or not tensor_cores, "this card lacks the format")
         for layout in (a, b, d):
@@ -139,12 +174,9 @@ class Library:
         algorithm, workspace, workspace_size, stream = rest
         chosen_for, needed, rank = map(int, view(algorithm, np.uint64, 3))
         _require(chosen_for == description and needed <= workspace_size, "the algorithm does not suit this call")
-        _require(
-            not any(
-                (pointer or 0) % 256 for pointer in (a, b, d, workspace, self._get("description", description).bias)
-            ),
-            "a pointer is not 256-byte aligned",
-        )
+        extra = self._get("description", description)
+        pointers = a, b, d, workspace, extra.bias, extra.aux
+        _require(not any((pointer or 0) % 256 for pointer in pointers), "a pointer is not 256-byte aligned")
         _require(c == d, "only products in place are emulated")
         description, *layouts = self._problem(handle, description, (a_layout, b_layout, c_layout, d_layout))
         self.used.add((Problem.of(description, *layouts), rank))
@@ -161,16 +193,11 @@ class Library:
             left, right = (
                 round_tf32(x) if description.compute == _TF32 else x.astype(alpha.dtype) for x in (left, right)
             )
+            left, right = left.T if description.transa else left, right.T if description.transb else right
             with np.errstate(all="ignore"):
-                product = alpha * (
-                    (left.T if description.transa else left) @ (right.T if description.transb else right)
-                )
+                product = alpha * (left @ right)
                 product = product + beta * result.astype(alpha.dtype) if beta else product
-                if description.bias:  # it has D's type, and a value for each of D's rows; NaN becomes 0
-                    spans.append(machine().span(description.bias, len(result) * result.itemsize, False))
-                    bias = view(description.bias, result.dtype, len(result)).astype(alpha.dtype)
-                    product = np.fmax(product + bias[:, None], 0)
-                result[...] = product
+                result[...] = _after_epilogue(description, product, right, result.dtype, spans)
             machine().launches["cublasLtMatmul"] += 1
             return spans
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpubp_kernels.architecture import Architecture
-from gpubp_kernels.cuda.layout import PaddedLayout, ceil_div, padded, power_of_two
+from gpubp_kernels.cuda.layout import BLOCK, PaddedLayout, ceil_div, padded, power_of_two
 from gpubp_kernels.cuda.narrow_tiling import narrow_tiling
 from gpubp_kernels.cuda.off_chip_tiling import off_chip_tilings, spreads_enough
 from gpubp_kernels.cuda.work import FUSED_LAYERS, STATIC_SHARED, Limits, Work
@@ -22,6 +22,7 @@ _LIBRARY_ROWS = 8192  # a block of `gradient` sums over all rows, where the libr
 _NARROW_ROWS = 1024
 _SMALL_WIDTH, _SMALL_WEIGHTS, _SMALL_FIRST_WEIGHTS = 2048, 1 << 17, 1 << 14
 _SMALL_THREADS = 512
+_TAIL_WIDTH = 4096
 _HELD_BYTES = 64  # of each array, that a thread of a row kernel keeps in registers
 
 
@@ -84,6 +85,30 @@ def row_tiling(packs: int, pack_bytes: int) -> RowTiling:
     most = _HELD_BYTES // pack_bytes
     lanes = min(max(min(power_of_two(packs), 32), power_of_two(ceil_div(packs, most))), 256)
     return RowTiling(lanes, min(ceil_div(packs, lanes), most))
+
+
+class TailTiling(NamedTuple):
+    outputs: int  # rounded up, so that more networks share a kernel
+    across: int  # threads that share four rows
+    spans: int  # packs of a row, for each thread
+    lanes: int  # that share a row's head
+    blocks: int  # per multiprocessor, which bounds a thread's registers
+
+    @property
+    def rows(self) -> int:
+        return 4 * 256 // self.across
+
+
+def tail_tiling(architecture: Architecture) -> TailTiling | None:
+    """For tail.cu, whose threads keep four rows' outputs, and their columns' bias gradients, in registers."""
+    n_in, n_out = architecture.sizes[-2:]
+    if n_out > BLOCK or n_in > _TAIL_WIDTH:
+        return None
+    packs = padded(n_in) // (8 if architecture.precision == "bf16" else 4)
+    across, outputs = min(max(power_of_two(packs), 8), 256), 4 * ceil_div(n_out, 4)
+    lanes = min(max(power_of_two(outputs), across // 32), across // 4)  # whole warps, and at most the block
+    spans = ceil_div(packs, across)
+    return TailTiling(outputs, across, spans, lanes, 2 if spans == 1 and architecture.precision != "float64" else 1)
 
 
 class SmallTiling(NamedTuple):

@@ -3,19 +3,21 @@
 import ctypes
 import weakref
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpubp_kernels.backend import Array
+from gpubp_kernels.cuda.layout import round_up
 from gpubp_kernels.cuda.records import address
 from gpubp_kernels.cuda.source import BF16
 
 # From cublasLt.h, cublas_api.h and library_types.h.
 _DATA_TYPES: dict[np.dtype[Any], int] = {np.dtype(np.float32): 0, np.dtype(np.float64): 1, BF16: 14}
 _COMPUTE_TYPES = {"float32": 68, "bf16": 68, "float64": 70, "tf32": 77}
-_TRANSA, _TRANSB, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
-_RELU_BIAS = 6
+_TRANSA, _TRANSB, _EPILOGUE, _BIAS_POINTER, _AUX_POINTER, _AUX_LD = 3, 4, 7, 8, 11, 12
+_RELU_BIAS, _RELU_AUX_BIAS, _DRELU, _DRELU_BGRAD, _BGRADB = 6, 134, 136, 152, 512
+_MASK_BITS = 128  # a mask's rows are a multiple of this long
 _MAX_WORKSPACE_BYTES, _REDUCTION_SCHEME_MASK = 1, 3
 _REDUCE_IN_COMPUTE_TYPE = 2  # the other schemes would add a split matmul's parts in bf16
 _NOT_SUPPORTED = 15
@@ -98,10 +100,35 @@ class Library:
         self.call(f"{kind}SetAttribute", descriptor, attribute, ctypes.byref(value), ctypes.sizeof(value))
 
 
+class Fusion(NamedTuple):
+    """One of cuBLASLt's epilogues. Its vector has the result's type. Only cuBLASLt knows a mask's order of bits."""
+
+    epilogue: int
+    vector: Array = None
+    mask: Array = None  # (rows, mask_bytes(columns))
+
+
+def mask_bytes(columns: int) -> int:
+    return round_up(columns, _MASK_BITS) // 8
+
+
+def relu(bias: Array, mask: Array = None) -> Fusion:
+    """`result = max(result + bias, 0)`. A `mask` gets a bit for each value: whether it passed."""
+    return Fusion(_RELU_BIAS if mask is None else _RELU_AUX_BIAS, bias, mask)
+
+
+def relu_slope(mask: Array, sums: Array = None) -> Fusion:
+    """`result *= mask`. `sums` gets the sum of its rows."""
+    return Fusion(_DRELU if sums is None else _DRELU_BGRAD, sums, mask)
+
+
+def left_sums(sums: Array) -> Fusion:
+    """`sums` gets the sum of the rows of a `left` that is to be transposed. It never accumulates."""
+    return Fusion(_BGRADB, sums)
+
+
 class LibraryMatmul:
     """The command `result = left @ right`, or `+=`, on C-contiguous device arrays at multiples of 256 bytes.
-
-    With `relu_bias`, which has the result's type, it is `result = max(left @ right + relu_bias, 0)`.
 
     cuBLASLt is column-major, and so sees each array as its transpose: it is asked for result^T = right^T left^T.
     The algorithm is its suggestion number `rank`, or its last.
@@ -119,16 +146,20 @@ class LibraryMatmul:
         transpose_left: bool = False,
         transpose_right: bool = False,
         accumulate: bool = False,
-        relu_bias: Array = None,
+        fusion: Fusion | None = None,
         rank: int = 0,
     ) -> None:
         scalar = ctypes.c_double if precision == "float64" else ctypes.c_float
         description = library.create(self, "MatmulDesc", _COMPUTE_TYPES[precision], _DATA_TYPES[np.dtype(scalar)])
         library.configure("MatmulDesc", description, _TRANSA, c_int(transpose_right))
         library.configure("MatmulDesc", description, _TRANSB, c_int(transpose_left))
-        if relu_bias is not None:  # before asking for an algorithm, which depends on the pointer's alignment
-            library.configure("MatmulDesc", description, _EPILOGUE, c_uint32(_RELU_BIAS))
-            library.configure("MatmulDesc", description, _BIAS_POINTER, c_void_p(address(relu_bias)))
+        if fusion:  # before asking for an algorithm, which depends on the pointers' alignment
+            library.configure("MatmulDesc", description, _EPILOGUE, c_uint32(fusion.epilogue))
+            if fusion.vector is not None:
+                library.configure("MatmulDesc", description, _BIAS_POINTER, c_void_p(address(fusion.vector)))
+            if fusion.mask is not None:
+                library.configure("MatmulDesc", description, _AUX_POINTER, c_void_p(address(fusion.mask)))
+                library.configure("MatmulDesc", description, _AUX_LD, c_int64(8 * fusion.mask.shape[1]))
         a, b, d = (
             library.create(self, "MatrixLayout", _DATA_TYPES[x.dtype], x.shape[1], x.shape[0], x.shape[1])
             for x in (right, left, result)

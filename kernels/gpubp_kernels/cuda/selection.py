@@ -56,7 +56,10 @@ class Selector:
             except NoAlgorithmError as error:  # for these heights; others may have one
                 self._report(f"{chosen.plan} plan", str(error))
             self.executors.pop((task.work, chosen), None)
-            self.stepped_down, excluded = True, excluded | {chosen.plan}
+            if chosen.settings:  # with its own, the plan may still be right
+                self._choices[task, excluded] = PlanChoice(chosen.plan)
+            else:
+                self.stepped_down, excluded = True, excluded | {chosen.plan}
 
     def made(self, work: Work, chosen: PlanChoice) -> Executor:
         """Unchecked. The last few are kept."""

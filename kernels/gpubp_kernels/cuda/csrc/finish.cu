@@ -1,6 +1,6 @@
 // finish: the epilogue of gradients that are already in memory, whole or as parts to be summed.
 //
-// Shapes    up to 16 matrices, each `parts` arrays of (matrix.rows, ld).
+// Shapes    up to 16 matrices, each `parts` arrays of (matrix.rows, ld). With ROUNDED, some may be in bf16.
 // Tile      four parameters per thread. Several parts are shared out among the block's 8 warps.
 // Bound     Memory: with Adam a parameter costs 28 bytes, and 2 more for its bf16 copy.
 #include "common.cuh"
@@ -19,7 +19,9 @@ extern "C" __global__ void __launch_bounds__(256) finish(
     if (matrix.parts == 1) {
         for (Index at = 4 * (Index(block) * 256 + threadIdx.x); at < size; at += 4 * 256 * blocks) {
             const Old old = Old::fetch(state, matrix.offset + at);
-            epilogue.apply(matrix.offset + at, column(at), old, load(matrix.right + at));
+            const auto rounded = reinterpret_cast<const operand*>(matrix.right);
+            const Pack<real> g = ROUNDED && matrix.rounded ? load(rounded + at) : load(matrix.right + at);
+            epilogue.apply(matrix.offset + at, column(at), old, g);
         }
     } else {
         for (Index first = 4 * 32 * Index(block); first < size; first += 4 * 32 * blocks) {

@@ -4,11 +4,11 @@
 //           With neither SKIP nor SLOPE it only sums: rows that another kernel has finished, or a parameter's terms.
 // Bound     Memory: two reads and one write, and one more read for both a skip and a slope.
 #include "common.cuh"
+#include "column_sums.cuh"
 #include "hadamard.cuh"
 #include "strips.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) hadamard(Batch batch, Layer layer, int across, real* parts) {
-    __shared__ real of_thread[WIDE][256];
     const Strip strip(across);
     Values sum = {};
     for (int first = strip.row; first < batch.rows && strip.column < layer.ld; first += AHEAD * strip.down) {
@@ -28,10 +28,7 @@ extern "C" __global__ void __launch_bounds__(256) hadamard(Batch batch, Layer la
             sum += delta[i];
         }
     }
-    UNROLL for (int i = 0; i < WIDE; ++i) of_thread[i][threadIdx.x] = sum.at[i];
-    __syncthreads();  // every thread's sums are there
+    sum = column_sums(sum, across);
     if (int(threadIdx.x) >= across || strip.column >= layer.ld) return;
-    for (int other = threadIdx.x + across; other < 256; other += across)
-        UNROLL for (int i = 0; i < WIDE; ++i) sum.at[i] += of_thread[i][other];
     store(parts + Index(blockIdx.y) * layer.ld + strip.column, sum);
 }

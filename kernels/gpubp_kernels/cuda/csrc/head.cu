@@ -5,22 +5,18 @@
 // Tile      `lanes` lanes per row, which sweep it once for each level of the formula's reductions.
 #include "common.cuh"
 #include "targets.cuh"
+#include "head.cuh"
 
 extern "C" __global__ void __launch_bounds__(256, 4) head(Batch batch, Layer layer, const real* bias, int lanes) {
     real* const outputs = batch.route->outputs;
-    const int per_block = 256 / lanes, lane = threadIdx.x & (lanes - 1);
+    const int per_block = 256 / lanes;
     double total = 0;
     for (Index first = Index(blockIdx.x) * per_block; first < batch.rows; first += gridDim.x * per_block) {
-        const bool live = first + threadIdx.x / lanes < batch.rows;  // the others still take part in the shuffles
+        const bool live = first + threadIdx.x / lanes < batch.rows;
         const Index row = live ? first + threadIdx.x / lanes : first;
         const Target target(batch, Row::of(batch, row), layer.n);
         const StridedRow z{reinterpret_cast<const real*>(layer.a) + row * layer.ld, bias, target, layer.n, lanes};
-        const real cost = run_head(z, [&](int j, real output, real delta) {
-            if (live && outputs) outputs[row * layer.n + j] = output;
-            if (live && layer.delta) put(layer.delta + row * layer.ld + j, delta * target.share);
-        });
-        if (live && lane == 0) total += target.weigh(batch, cost);
+        total += head_of_row(batch, layer, row, live, z, outputs, [](int, real) {});
     }
-    total = block_sum(total);
-    if (threadIdx.x == 0) batch.costs[blockIdx.x] = total;
+    store_cost(batch, total);
 }

@@ -139,6 +139,7 @@ struct ParameterArray {
     int ld;
     int slot;  // its first entry among the partial sums
     int penalised;
+    int rounded;  // whether `right` is a single part that holds operands
 };
 
 struct Matrices {

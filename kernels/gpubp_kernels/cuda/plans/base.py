@@ -62,6 +62,7 @@ class ParameterArray(NamedTuple):
     right: Array = None
     stride: int = 0
     parts: int = 1
+    rounded: bool = False
 
 
 def _measuring_blocks(matrix: ParameterArray) -> int:
@@ -153,7 +154,7 @@ class Plan(ABC):
         if clip:
             slots = accumulate(map(_measuring_blocks, matrices), initial=0)
             measured = [matrix._replace(slot=slot) for matrix, slot in zip(matrices, slots, strict=False)]
-            yield from self._end("finish", (), _measuring_blocks, batch, measured, Epilogue("MEASURE"))
+            yield from self._finish(batch, measured, Epilogue("MEASURE"))
         yield from self._finish(batch, matrices, Epilogue("UPDATE", rule, clip=clip))
 
     # Layers
@@ -229,7 +230,9 @@ class Plan(ABC):
 
     def _finish(self, batch: Batch, matrices: Sequence[ParameterArray], epilogue: Epilogue) -> Iterator[Command]:
         """End gradients that are in memory."""
-        return self._end("finish", (), self._finish_blocks, batch, matrices, epilogue)
+        constants = translate.constants(ROUNDED=any(matrix.rounded for matrix in matrices))
+        blocks = _measuring_blocks if epilogue.mode == "MEASURE" else self._finish_blocks
+        return self._end("finish", (constants,), blocks, batch, matrices, epilogue)
 
     def _end(
         self,

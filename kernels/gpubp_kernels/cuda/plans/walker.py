@@ -67,6 +67,10 @@ class Walker(Plan):
         """What the head still has to add to z, if anything."""
         return None
 
+    def _as_launched(self) -> Sequence[Stage]:
+        """The stages in the order in which their tensors are touched, and without those whose results stay on chip."""
+        return self.stages
+
     def forward(self, batch: Batch) -> Iterator[Command]:
         for stage in self.stages:
             yield from self._commands(batch, stage)
@@ -103,7 +107,7 @@ class Walker(Plan):
     def _allocate(self, recycle: bool) -> None:
         """a[0] is staged, z[L] is `real` whatever the operands are, and the padding of delta[L] is never written."""
         xp, capacity, (_, z, delta) = self.state.gpu.xp, self.work.capacity, self.output
-        for sharing in assign_buffers(self.stages, recycle, apart={self._x, z, delta or z}):
+        for sharing in assign_buffers(self._as_launched(), recycle, apart={self._x, z, delta or z}):
             if self._x not in sharing:
                 size = capacity * max(padded(each.width) for each in sharing)
                 memory = (xp.zeros if delta in sharing else xp.empty)(size, self.real if z in sharing else self.operand)
