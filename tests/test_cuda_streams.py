@@ -13,7 +13,7 @@ from support import assert_close, assert_same_bits, make_data
 import gpubp
 from gpubp_kernels.backend import on_gpu
 from gpubp_kernels.contract import Data, Steps
-from gpubp_kernels.cuda import engine, feed, program
+from gpubp_kernels.cuda import collective, engine, feed, program
 
 
 def keep_on_the_host(monkeypatch, piece_bytes=1000):
@@ -175,6 +175,19 @@ def test_each_layer_is_all_reduced_beside_the_rest_of_the_backward_pass(cuda, pl
         between = "delta" if plan == "general" else "hadamard"
         assert names[-6:] == ["allReduce", "allReduce", between, "allReduce", between, "allReduce"]
         assert dict(cuda.log)["allReduce"] != dict(cuda.log)[between]  # their streams
+
+
+def test_a_rank_keeps_its_rows_on_its_gpu_and_replays_a_graph_that_is_dropped_at_exit(cuda, monkeypatch):
+    monkeypatch.setattr(collective.atexit, "register", (at_exit := []).append)
+    group, (net, twin) = Alone(), (on_plan("library", [20, 33, 3]) for _ in range(2))
+    assert on_gpu(net._engine.place(Data(*make_data(net, 40)), group).x)
+    for _ in range(3):
+        assert one_step(net, group) == pytest.approx(one_step(twin, None), rel=1e-6)
+    assert_close(net.weights + net.biases, twin.weights + twin.biases, 1e-6)
+    (shared,) = collective.connect(gpubp.devices.gpu("cuda"), group).programs
+    assert shared._graph is not None
+    at_exit.pop()()
+    assert shared._graph is None
 
 
 def test_without_nccl_the_remedy_is_named(machine, monkeypatch):

@@ -144,7 +144,7 @@ class Engine(ABC):
     def place(self, data: Data, group: ProcessGroup | None = None) -> Data:
         """Ready `data` for repeated use, on the device if there is one and it fits. Raises NonFiniteInputError.
 
-        In a `group`, only this rank's `share` of the rows is checked, and all stay on the host.
+        In a `group`, only this rank's `share` of the rows is checked.
         """
 
     @abstractmethod

@@ -1,7 +1,13 @@
-"""A stand-in for `cupy.cuda.nccl`, between the processes of an MPI job that each have an emulator."""
+"""A stand-in for `cupy.cuda.nccl`, between the processes of an MPI job that each have an emulator.
+
+All ranks must make the same calls in the same order. As NCCL's guide demands, a call is captured on all ranks or on
+none, and each rank launches the graph of that same capture.
+"""
 
 import os
 import sys
+from types import SimpleNamespace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,7 +30,7 @@ class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         if not isinstance(commId, bytes) or len(commId) != 128:
             raise ValueError("commId must be 128 bytes")
-        self._device = machine().device
+        self._device, self._calls_made, self._captures = machine().device, 0, WeakKeyDictionary()
         self._exchange = sys.modules["mpi4py.MPI"].COMM_WORLD.Dup().allgather if ndev > 1 else lambda offer: [offer]
         identities, ranks, devices = zip(*self._exchange((commId, rank, self._device)), strict=True)
         if len(set(identities)) > 1 or sorted(ranks) != list(range(ndev)):
@@ -36,9 +42,14 @@ class NcclCommunicator:
         lane, dtype = lane_of(stream), np.dtype(_DTYPES[datatype])
         if lane.device != self._device:
             raise EmulatorError("NCCL: the stream is of another device than the communicator")
-        call = count, datatype, op, bool(lane.capture)
+        origin = place = None
+        if lane.capture:  # it is known by the calls that had run before it, and by the number that it holds
+            origin = self._captures.setdefault(lane.capture, SimpleNamespace(after=self._calls_made, calls=0))
+            place, origin.calls = origin.calls, origin.calls + 1
 
         def reduce():
+            call = count, datatype, op, origin and f"call {place} of {origin.calls}, captured after {origin.after}"
+            self._calls_made += 1
             spans = [machine().span(at, count * dtype.itemsize, at == recvbuf) for at in (sendbuf, recvbuf)]
             calls, values = zip(*self._exchange((call, view(sendbuf, dtype, count).copy())), strict=True)
             if len(set(calls)) > 1:

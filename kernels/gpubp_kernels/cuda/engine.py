@@ -91,7 +91,7 @@ class CudaEngine(Engine):
     def place(self, data: Data, group: ProcessGroup | None = None) -> Data:
         state = self.state
         with self._call():
-            if on_gpu(data.x) or (group is None and not is_sparse(data.x) and self._has_room(feed.n_bytes(data))):
+            if on_gpu(data.x) or (not is_sparse(data.x) and self._has_room(feed.n_bytes(data))):
                 data = feed.resident(state, data)
             inputs = data._replace(y=None, weight=None)
             if not (self.forced_plan or self.selector.can_scan()):
@@ -258,7 +258,7 @@ class _Pipeline:
         engine, data = self._engine, self._data
         with engine._guarded(steps.batch):
             if self._feed is None:
-                self._feed = feed_for(engine.state, data, not steps.group and engine._has_room(feed.n_bytes(data)))
+                self._feed = feed_for(engine.state, data, engine._has_room(feed.n_bytes(data)))
                 self._trainer = engine._trainer(self._feed, steps, agreed=False)
             elif self._trainer and self._generation != engine.selector.generation:
                 self._trainer = engine._trainer(self._feed, steps, agreed=True)

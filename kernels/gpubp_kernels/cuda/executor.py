@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpubp_kernels.cuda.collective import Collective
+from gpubp_kernels.cuda.collective import Collective, SharedProgram
 from gpubp_kernels.cuda.gpu import Command, clear
 from gpubp_kernels.cuda.plans import PLANS
 from gpubp_kernels.cuda.plans.base import Batch, Epilogue, Settings, Stored, unmarked
@@ -32,6 +32,7 @@ class ProgramSpec(NamedTuple):
     rows: tuple[int, ...]
     accumulate: bool = False
     update: Update | None = None
+    whole: tuple[int, ...] = ()  # each batch's rows on all ranks, so that all tell their shared programs apart alike
 
 
 class Executor:
@@ -51,9 +52,10 @@ class Executor:
     def _make(self, spec: ProgramSpec) -> Program:
         plan = self.plan
         commands = [step for i, rows in enumerate(spec.rows) for step in self._step(plan.batch(i, rows), spec)]
-        # NCCL needs all ranks to capture a call or none, and ranks with different shares reuse different programs.
-        alone = not (spec.update and spec.update.collective)
-        return Program([*commands, plan.reduce_costs(len(spec.rows))], plan.state.streams, capture=alone)
+        commands.append(plan.reduce_costs(len(spec.rows)))
+        if spec.update and spec.update.collective:
+            return SharedProgram(commands, plan.state.streams, spec.update.collective)
+        return Program(commands, plan.state.streams)
 
     def _step(self, batch: Batch, spec: ProgramSpec) -> Iterator[Command]:
         plan, update = self.plan, spec.update

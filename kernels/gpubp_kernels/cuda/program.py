@@ -52,9 +52,12 @@ class Program:
     A graph keeps no memory alive, so whoever owns the program must own every array that it touches.
     """
 
-    def __init__(self, commands: Iterable[Command], streams: Streams, capture: bool = True) -> None:
-        self._commands, self._streams, self._capture = list(commands), streams, capture
-        self._has_run = False
+    def __init__(self, commands: Iterable[Command], streams: Streams) -> None:
+        self._commands, self._streams = list(commands), streams
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._has_run, self._capture = False, True
         self._graph: Any = None
 
     def run(self, stream: Stream) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from gpubp_kernels import counters
 from gpubp_kernels.backend import HostArray
 from gpubp_kernels.contract import ProcessGroup, Steps, Wait, share
-from gpubp_kernels.cuda.collective import Collective
+from gpubp_kernels.cuda.collective import Collective, SharedProgram
 from gpubp_kernels.cuda.executor import Executor, ProgramSpec, Update
 from gpubp_kernels.cuda.feed import Feed
 from gpubp_kernels.cuda.interrupts import uninterrupted
@@ -39,31 +39,42 @@ class Trainer:
             Update(steps.rule, steps.clip > 0, collective),
         )
         self._together = _power_below(min(plan.staging.steps, max(1, feed.most_rows // plan.work.capacity)))
-        self._layouts: dict[tuple[int, int], tuple[HostArray, list[_Launch]]] = {}
+        if steps.group and ceil_div(steps.batch, steps.group.size) > plan.work.capacity:
+            self._together = 1  # where one rank takes its share in chunks, no rank may join steps
+        self._layouts: dict[tuple[int, int, int], tuple[HostArray, list[_Launch]]] = {}
 
     def start(self, steps: Steps) -> Wait:
         """Put the steps on the current stream. A Ctrl-C comes between two programs, and so between two updates."""
         state, executor, stream = self._state, self._executor, self._state.gpu.stream
-        if (shape := (steps.start, len(steps.factors))) not in self._layouts:
+        collective = self._update.collective
+        together = collective.least(self._together) if collective else self._together
+        if (shape := (steps.start, len(steps.factors), together)) not in self._layouts:
             if len(self._layouts) == _KEPT_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
-            self._layouts[shape] = self._lay_out(steps)
+            self._layouts[shape] = self._lay_out(steps, together)
         blank, launches = self._layouts[shape]
-        table = self._table(blank, steps)
+        table, shared = self._table(blank, steps), self._aligned(launches, collective) if collective else {}
         state.rounded_is_current &= executor.plan.keeps_rounded
         executor.plan.prepare()
         table.send(stream)
         with uninterrupted() as allow_interrupt:
             for spec, own, first in launches:
                 allow_interrupt()
-                program = executor.program(spec)
+                program = (shared and shared.get(spec)) or executor.program(spec)
                 self._stager.fill(stream, table, own, first, spec.rows[0])
                 program.run(stream)
                 state.launched += len(spec.rows) if spec.update else 0
         table.fetch(stream)
         return partial(self._objectives, table, steps, state.launched)
 
-    def _lay_out(self, steps: Steps) -> tuple[HostArray, list[_Launch]]:
+    def _aligned(self, launches: list[_Launch], collective: Collective) -> dict[ProgramSpec, SharedProgram]:
+        """The programs with all-reduces. They are held for the whole run, as ranks' executors drop different ones."""
+        programs = ((spec, self._executor.program(spec)) for spec in dict.fromkeys(each.spec for each in launches))
+        shared = {spec: program for spec, program in programs if isinstance(program, SharedProgram)}
+        collective.align(list(shared.values()))
+        return shared
+
+    def _lay_out(self, steps: Steps, together: int) -> tuple[HostArray, list[_Launch]]:
         """The Step records and launches, as far as they are the same for all runs of this start and length."""
         data, n_rows = self._data, self._data.x.shape[0]
         blank = np.zeros(len(steps.factors), self._state.records["Step"])
@@ -72,7 +83,7 @@ class Trainer:
         blank["key"], blank["count"] = steps.key % 2**32, np.arange(len(blank))
         blank["y_scale"], blank["y_shift"] = data.y_scale, data.y_shift
         blank["clip"] = min(steps.clip, float(np.finfo(blank.dtype["clip"]).max))
-        return blank, list(self._cut(steps, blank["rows"].tolist(), n_rows))
+        return blank, list(self._cut(steps, blank["rows"].tolist(), n_rows, together))
 
     @np.errstate(over="ignore")  # a learning rate beyond float32 makes an update that is not finite
     def _table(self, blank: HostArray, steps: Steps) -> StepTable:
@@ -84,20 +95,22 @@ class Trainer:
         records["epoch"] += (steps.epoch or 0) % 2**32
         return table
 
-    def _cut(self, steps: Steps, sizes: list[int], n_rows: int) -> Iterator[_Launch]:
+    def _cut(self, steps: Steps, sizes: list[int], n_rows: int, most: int) -> Iterator[_Launch]:
         """A batch that passes the plan's capacity is a program for each chunk, and only the last of those updates."""
         capacity, done = self._executor.plan.work.capacity, 0
-        per_epoch, most = ceil_div(n_rows, steps.batch), self._together
+        per_epoch = ceil_div(n_rows, steps.batch)
         while done < len(sizes):
             own, index = share(sizes[done], steps.group), (steps.start // steps.batch + done) % per_epoch
             if len(own) > capacity or (index == per_epoch - 1 and (steps.group or steps.batch > capacity)):
                 count = 1
             else:  # a program's batches have one `first`, and a rank's share of a short batch begins elsewhere
                 count = _together(index, len(sizes) - done, per_epoch, most, whole_epochs=not steps.group)
+            whole = tuple(sizes[done : done + count])
             for first in own[::capacity] or [own.start]:
                 rows = min(capacity, own.stop - first)
-                heights = tuple(min(rows, size - first) for size in sizes[done : done + count])
-                spec = ProgramSpec(heights, first > own.start, self._update if first + rows == own.stop else None)
+                spec = ProgramSpec(tuple(min(rows, size - first) for size in whole), accumulate=first > own.start)
+                if first + rows == own.stop:
+                    spec = spec._replace(update=self._update, whole=whole if steps.group else ())
                 yield _Launch(spec, slice(done, done + count), first)
             done += count
 
