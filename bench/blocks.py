@@ -1,6 +1,7 @@
 """Blocks of Markdown: what they share, and the GPU's races."""
 
 from collections.abc import Sequence
+from statistics import geometric_mean
 
 from bench import peers, workloads
 from bench.race import Row, timing_of
@@ -62,4 +63,27 @@ def gpu_block(results: Record) -> str:
     if not (columns := [_gpu_column(row, ceilings) for part in workloads.CUDA for row in rows_of(results.rows, part)]):
         return heading
     header, *lines = ([label, *(column[label] for column in columns)] for label in columns[0])
+    return f"{heading}\n\n{table(header, lines)}"
+
+
+def gpu_shapes_block(results: Record) -> str:
+    """The random shapes of `bench.cuda`, the worst first."""
+    rows = rows_of(results.rows, "shapes")
+    if not (raced := sorted((row for row in rows if row["speedup"]), key=lambda row: row["speedup"])):
+        return f"None of {len(rows)} random shapes was raced against a peer."
+    lines = [
+        [
+            *(row[key] for key in ("layers", "batch", "plan")),
+            timing_of(row["times"]["gpubp"]),
+            f"{row['best_peer']} {timing_of(row['times'][row['best_peer']])}",
+            _speedup(row),
+            ", ".join(row["unfinished"]),
+        ]
+        for row in raced
+    ]
+    heading = (
+        f"{len(raced)} of {len(rows)} random shapes, from seed {rows[0]['seed']}: a geometric mean of "
+        f"{geometric_mean(row['speedup'] for row in raced):.2f}x, and at worst {raced[0]['speedup']:.2f}x."
+    )
+    header = ["Layers", "Batch", "Plan", "gpubp", "Best peer", "Speed-up", "Rounds not raced"]
     return f"{heading}\n\n{table(header, lines)}"

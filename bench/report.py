@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import ROOT, runs
-from bench.blocks import gpu_block
+from bench.blocks import gpu_block, gpu_shapes_block, rows_of
 from bench.chart import draw
 from bench.cpu_blocks import cpu_blocks
 from bench.cuda.thresholds import verdict
@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"{options.results} holds no results; run python -m bench.cpu")
     contents, on_gpu = cpu_blocks(records) | feature_blocks(options.results), Record(options.results / "cuda.json")
     contents |= {"cuda": gpu_block(on_gpu)} if on_gpu.rows else {}
+    contents |= {"cuda-shapes": gpu_shapes_block(on_gpu)} if rows_of(on_gpu.rows, "shapes") else {}
     contents |= {"plans": verdict(on_gpu.contents["grid"])} if "grid" in on_gpu.contents else {}
     if options.print:
         print(fill("\n\n".join(f"<!-- bench: {name} -->\n<!-- /bench -->" for name in contents), contents))

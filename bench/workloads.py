@@ -41,13 +41,15 @@ CPU = {
     "xor": Named(Workload((2, 4, 1), 4, 1, "sigmoid", "cross_entropy", gpubp.SGD(0.5)), 2, 0, epochs=10_000),
 }
 _MEDIUM = Workload((784, 1024, 1024, 10), 1024, 64)
-_GENTLE = gpubp.Adam(1e-4)  # at the usual rate, layers this wide take wild first steps, and costs drift apart
+GENTLE = gpubp.Adam(1e-4)  # at the usual rate, layers this wide take wild first steps, and costs drift apart
 CUDA = {
-    "small": Named(Workload((784, 256, 128, 10), 128, 464), 2.5),
+    "small": Named(Workload((784, 256, 128, 10), 128, 464), 4),
+    "everyday": Named(replace(_MEDIUM, batch=128, steps=464), 2),
     "narrow": Named(Workload((32, 64, 64, 64, 64, 16), 262_144, 16, precision="bf16"), 5),
+    "narrow-128": Named(Workload((32, 128, 128, 128, 128, 3), 65_536, 32, precision="bf16"), 2.5),
     "medium-tf32": Named(replace(_MEDIUM, precision="tf32"), 1.5),
-    "medium-bf16": Named(replace(_MEDIUM, precision="bf16"), 1.5),
-    "wide": Named(Workload((1024, 4096, 4096, 4096, 1000), 4096, 16, optimizer=_GENTLE, precision="bf16"), 1.2),
+    "medium-bf16": Named(replace(_MEDIUM, precision="bf16"), 2),
+    "wide": Named(Workload((1024, 4096, 4096, 4096, 1000), 4096, 16, optimizer=GENTLE, precision="bf16"), 1.2),
 }
 
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import time
 import warnings
+from dataclasses import replace
 from importlib import metadata
 from itertools import pairwise
 
@@ -15,10 +17,11 @@ from systems import WINDOWS
 
 import gpubp
 from bench import workloads
-from bench.cuda import child, grid, plans, races, runs
+from bench.cuda import child, grid, plans, races, runs, shapes
 from bench.cuda.command import main
 from bench.cuda.jobs import LATE, PASSED, Job, Outcome, execute
 from bench.cuda.results import RECORD
+from bench.cuda.summary import summary
 from bench.cuda.thresholds import verdict
 from bench.cuda.venue import Venue
 from bench.peers.ours import Gpubp
@@ -145,7 +148,7 @@ def test_a_rehearsal_runs_every_stage_and_leaves_the_record_alone(machine, out, 
 
 def test_a_peer_that_was_not_compiled_in_time_races_last(venue):
     venue.rivals.extend(["torch max-autotune graph", "torch graph", "jax"])
-    races._compiled_mark(venue, "small", "jax").touch()
+    races.compiled_mark(venue, "small", "jax").touch()
     stages = dict(races._Race(venue, "small").stages())
     assert list(stages) == ["memory", "heat", "final", "baselines", "gpubp autotune", "torch max-autotune graph"]
     assert stages["final"].args == (["jax"],)
@@ -163,7 +166,40 @@ def test_wide_has_its_share_although_everything_before_it_is_late(venue, monkeyp
     monkeypatch.setattr(runs.Run, "seconds_left", property(lambda run: run.deadline - clock[0]))
     assert rehearse(venue.out, "races", "--seconds", str(465 - time.time())) == 1
     assert clock[0] == pytest.approx(465, abs=5)
-    assert granted["wide"] == max(granted[part] for part in workloads.CUDA) > 60
+    assert granted["wide"] == max(granted[part] for part in runs.RUNS["races"][1]) > 60
+
+
+def test_each_workload_is_in_one_run():
+    raced = [part for _, parts in runs.RUNS.values() for part in parts if part in workloads.CUDA]
+    assert sorted(raced) == sorted(workloads.CUDA)
+
+
+def test_the_random_shapes_follow_their_seed_and_keep_the_default_settings(venue):
+    names, default = shapes.names(replace(venue, rehearsal=False)), gpubp.Network([2, 2], device="cpu", engine="array")
+    drawn, again, others = ([shapes.workload_of(seed, name) for name in names] for seed in (1, 1, 2))
+    assert drawn == again
+    assert len({each.layers for each in drawn + others}) == 40
+    assert {(each.cost, each.precision) for each in drawn} == {(default.cost.name, default.precision)}
+
+
+def test_the_shapes_carry_on_after_a_crash_and_leave_out_a_peer_that_is_not_compiled(venue, monkeypatch):
+    pytest.importorskip("torch")
+    venue.rivals.extend(["torch eager", "torch compiled graph"])
+    monkeypatch.setattr(shapes, "_HUNG_SECONDS", 0)
+    assert not shapes.measure(venue, "0")  # with no time
+    with monkeypatch.context() as patch:
+        patch.setattr(races, "train", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            shapes.measure(venue, "inf")
+    assert not shapes.measure(venue, "inf")
+    crashed, sound = (results := Record(venue.out)).rows
+    assert (crashed["failures"], crashed["times"]) == ({"heat": "its process crashed or hung"}, {})
+    assert (set(sound["times"]), sound["unfinished"]) == ({"gpubp", "torch eager"}, ["torch compiled"])
+    assert (sound["failures"], sound["disagree"], sound["best_peer"]) == ({}, [], "torch eager")
+    results.update(parts={"shapes": {"status": "failed"}}, rehearsal=True)
+    printed = summary(results, ["shapes"])
+    assert "1 of 2 random shapes, from seed 0" in printed
+    assert f"shape 1, {crashed['layers']}, batch {crashed['batch']}: heat failed" in printed
 
 
 def test_every_plan_is_timed_and_a_wrong_or_failing_one_is_named(venue, monkeypatch):

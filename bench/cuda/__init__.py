@@ -1,1 +1,1 @@
-"""Everything that needs a GPU, in three runs of under 8 minutes each: `checks`, `races` and `plans`."""
+"""Everything that needs a GPU, in runs of under 8 minutes: `checks`, `races`, `narrow-races`, `shapes`, `plans`."""

@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("arguments", nargs="*")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--peers", nargs="*", default=[])
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--scratch", type=Path, required=True)
     options = parser.parse_args(arguments)
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     warnings.simplefilter("error", gpubp.FallbackWarning)  # or a slower way would pass for the one that is meant
     with emulator() if options.rehearse else nullcontext():
         devices.resolve("cuda")  # tests would only skip
-        return not task(Venue(options.rehearse, options.peers, options.out, options.scratch), *options.arguments)
+        venue = Venue(options.rehearse, options.peers, options.out, options.scratch, options.seed)
+        return not task(venue, *options.arguments)
 
 
 if __name__ == "__main__":

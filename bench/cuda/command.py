@@ -1,6 +1,7 @@
 """The command line of `python -m bench.cuda`."""
 
 import argparse
+import secrets
 import sys
 import time
 from collections.abc import Sequence
@@ -28,12 +29,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("names", nargs="*", help=f"runs or single parts: {', '.join(known)}; by default, every run")
     parser.add_argument("--peers", nargs="*", choices=peers.ON_GPU, default=peers.ON_GPU, help="all by default")
     parser.add_argument("--seconds", type=float, default=465, help="the time limit of each run (465)")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the shapes; fresh by default")
     parser.add_argument("--commit", help="the commit to record, in a copy that has no history")
     parser.add_argument("--out", type=Path, help="record here, and not in bench/results/cuda.json")
     parser.add_argument("--rehearse", action="store_true", help="toy sizes on the emulator and the CPU; not recorded")
     options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(known):
         parser.error(f"there is no run or part {min(unknown)!r}; choose from {', '.join(known)}")
+    if options.seed < 0:
+        parser.error(f"--seed must be 0 or more, not {options.seed}")
     if options.rehearse and options.out and options.out.resolve() == RECORD.resolve():
         parser.error("a rehearsal measures nothing, so it may not write the record")
     return options
@@ -68,7 +72,7 @@ def _perform(options: argparse.Namespace, scratch: Path) -> int:
     results.update()
     stamp = record.stamp() | {"machine": machine.describe(record.PACKAGES)}
     stamp["commit"] = options.commit or stamp["commit"]
-    venue = Venue(options.rehearse, list(options.peers), out, scratch)
+    venue = Venue(options.rehearse, list(options.peers), out, scratch, options.seed)
     for name, (perform, parts) in RUNS.items():
         if chosen := [part for part in parts if asked & {name, part}]:
             run = Run(venue, chosen, began + options.seconds, stamp)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from bench.cuda import grid
-from bench.cuda.venue import Venue, die_if_spoiled
+from bench.cuda.venue import CRASHED, Venue, die_if_spoiled
 from bench.peers.ours import Gpubp
 from bench.race import Row, explain, is_sound
 from bench.record import Record
@@ -23,7 +23,6 @@ _EFFORT = timing.Effort(turns=5, turn_seconds=0.02, most_units=256, patience=0.1
 _WARM_UP = (1, 2, 1, 1)  # epochs in each call, so that no graph is captured in the call that sets the length of a turn
 _HUNG_SECONDS = 60  # at one point
 _LAST_SECONDS = 10  # no point is begun with less time left
-_ENDED = "its process crashed or hung"
 
 
 def _points(venue: Venue) -> list[grid.Point]:
@@ -55,7 +54,7 @@ def _time(venue: Venue, point: grid.Point, entry: Row, save: Callable[[], None])
     """A plan is down as failed until it has run, so the record blames the right one for a crash."""
     problem, contestants, failures = Problem.of(point.workload), {}, entry["failures"]
     for plan in (plan for plan in point.plans if plan not in failures):
-        failures[plan] = _ENDED
+        failures[plan] = CRASHED
         save()
         try:
             contestants[plan] = _on_plan(problem, plan, _WARM_UP[: 1 if venue.rehearsal else None])
@@ -66,7 +65,7 @@ def _time(venue: Venue, point: grid.Point, entry: Row, save: Callable[[], None])
             save()
             die_if_spoiled()
     curves = {plan: list(contestant.costs) for plan, contestant in contestants.items()}  # all have as many epochs now
-    entry["unfinished"], failures["timing"] = False, _ENDED
+    entry["unfinished"], failures["timing"] = False, CRASHED
     save()
     timings = timing.race({plan: contestant.train for plan, contestant in contestants.items()}, venue.effort(_EFFORT))
     del failures["timing"]

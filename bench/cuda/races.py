@@ -6,7 +6,7 @@ at once, and `race` then has the card to itself.
 
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -60,13 +60,17 @@ def _brief(problem: Problem) -> Problem:
     return problem.first(workload.batch, steps)
 
 
-def _compiled_mark(venue: Venue, part: str, contestant: str) -> Path:
+def compiled_mark(venue: Venue, part: str, contestant: str) -> Path:
     return venue.scratch / f"{part} {contestant}.compiled"
 
 
 def compile_ahead(venue: Venue, part: str, *names: str) -> bool:
+    return compile_for(venue, part, _problem(venue, part), names)
+
+
+def compile_for(venue: Venue, part: str, problem: Problem, names: Iterable[str]) -> bool:
     """Train each contestant for an epoch. One that fails here fails again in the race, where that is recorded."""
-    problem, sound = _problem(venue, part), True
+    sound = True
     for name in names:
         began, own = time.perf_counter(), _brief(problem) if name in _BASELINES else problem
         if name == "gpubp autotune":  # its kernels are kept, but not its choice, which needs a quiet card
@@ -79,9 +83,24 @@ def compile_ahead(venue: Venue, part: str, *names: str) -> bool:
             traceback.print_exc()
             sound = False
         else:
-            _compiled_mark(venue, part, name).touch()
+            compiled_mark(venue, part, name).touch()
             print(f"{name} is ready after {time.perf_counter() - began:.0f} s")
     return sound
+
+
+def unraced(stages: Iterable[str]) -> Row:
+    """A row's results before its first stage."""
+    row: Row = {"plan": None, "times": {}, "best_peer": None, "speedup": None}
+    return row | {"disagree": [], "failures": {}, "unfinished": list(stages)}
+
+
+def train(field: Field, effort: Effort, names: list[str]) -> Row:
+    """Race these contestants, and note the plan of each that has one."""
+    row = field.train(effort, first_epoch=True, names=names)
+    for name, figures in row["times"].items():
+        if isinstance(contestant := field.contestants[name], Gpubp):
+            figures["plan"] = contestant.net.plan
+    return row | {"plan": row["times"]["gpubp"]["plan"]}
 
 
 class _Race:
@@ -95,7 +114,7 @@ class _Race:
     def stages(self) -> Iterator[tuple[str, Callable[[Row], Row]]]:
         """Whatever may be slow to compile, or may crash, comes last and alone, where it can spoil nothing else."""
         rivals = [name for name in self._venue.rivals if name not in _COMPILING_NOTHING]
-        ready = [name for name in rivals if _compiled_mark(self._venue, self._part, name).exists()]
+        ready = [name for name in rivals if compiled_mark(self._venue, self._part, name).exists()]
         yield "memory", self._memory
         yield "heat", partial(self._against, [name for name in self._venue.rivals if name in _COMPILING_NOTHING])
         if ready:
@@ -122,11 +141,7 @@ class _Race:
         return row | {"bytes": {"gpubp": hardware.peak_memory(fit, "cuda:0"), "torch eager": theirs.peak_memory()}}
 
     def _train(self, names: list[str]) -> Row:
-        row = self._field.train(self._effort, first_epoch=True, names=names)
-        for name, figures in row["times"].items():
-            if isinstance(contestant := self._field.contestants[name], Gpubp):
-                figures["plan"] = contestant.net.plan
-        return row | {"plan": row["times"]["gpubp"]["plan"]}
+        return train(self._field, self._effort, names)
 
     def _against(self, newcomers: list[str], row: Row) -> Row:
         return final(row, newcomers, self._train)
@@ -149,9 +164,9 @@ def race(venue: Venue, part: str) -> bool:
     """The row is written after each stage, and lists those still `unfinished` in case time runs out."""
     results, contest = Record(venue.out), _Race(venue, part)
     others, stages = results.rows, dict(contest.stages())
-    row: Row = {"part": part, "workload": part.partition("-")[0], "target": workloads.CUDA[part].target}
-    row |= describe(contest.problem.workload) | {"plan": None, "times": {}, "best_peer": None, "speedup": None}
-    row |= {"disagree": [], "failures": {}, "unfinished": list(stages)}
+    workload, target = contest.problem.workload, workloads.CUDA[part].target
+    row: Row = {"part": part, "workload": part.removesuffix(f"-{workload.precision}"), "target": target}
+    row |= describe(workload) | unraced(stages)
     results.update(rows=[*others, row])
     for stage, extend in stages.items():
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The three runs: which processes each one starts, and how they share its time."""
+"""The runs: which processes each one starts, and how they share its time."""
 
 import shutil
 import sys
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench import peers, workloads
-from bench.cuda import races
+from bench.cuda import races, shapes
 from bench.cuda.jobs import FAILED, LATE, PASSED, Job, Outcome, execute
 from bench.cuda.results import replace_part
 from bench.cuda.venue import Venue
@@ -22,8 +22,9 @@ _SANITIZER_FLAGS += ["--kernel-name-exclude", "regex=nvjet|cutlass|xmma|gemm|gem
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # for processes that fill the cores between them
 _MOST_PROCESSES = 16  # each takes a context on the card
 _RESTARTS = 40
-_COMPILING_SHARE = {"races": 0.4, "plans": 0.3}  # of a run's time, at most
+_COMPILING_SHARE = {"races": 0.4, "shapes": 0.4, "plans": 0.3}  # of a run's time, at most
 _WEIGHTS = {"ceilings": 0.5, "wide": 1.5}  # in sharing out the rest; other parts have 1
+_NARROW = ("narrow", "narrow-128")  # a run of their own, or every race would have too little time
 _LOG_LINES = 20  # from each end
 
 
@@ -41,7 +42,8 @@ class Run:
     def child(self, *task: str) -> list[str]:
         venue = self.venue
         places = ["--out", str(venue.out), "--scratch", str(venue.scratch), *["--rehearse"] * venue.rehearsal]
-        return [sys.executable, "-m", "bench.cuda.child", *task, *places, "--peers", *venue.rivals]
+        settings = ["--seed", str(venue.seed), "--peers", *venue.rivals]
+        return [sys.executable, "-m", "bench.cuda.child", *task, *places, *settings]
 
     def begin(self) -> None:
         """Drop the parts' earlier results. If this process is ended from outside, the record still tells the truth."""
@@ -113,6 +115,18 @@ def _races(run: Run) -> None:
         run.note(part, execute({part: Job(command, _race_variables(run, part))}, seconds)[part])
 
 
+def _shapes(run: Run) -> None:
+    variables = _race_variables(run, "shapes")
+    compiling = {
+        f"{name}: {group[0]}": Job(run.child("shapes.compile_ahead", name, *group), variables | _ONE_THREAD)
+        for group in shapes.compiled_together(run.venue)
+        for name in shapes.names(run.venue)
+    }
+    execute(compiling, _COMPILING_SHARE["shapes"] * run.seconds_left, _processes())
+    measuring = Job(run.child("shapes.measure", str(run.deadline)), variables, _RESTARTS)
+    run.note("shapes", execute({"shapes": measuring}, run.seconds_left)["shapes"], seed=run.venue.seed)
+
+
 def _plans(run: Run) -> None:
     shares = _processes()
     commands = {f"compile {n + 1}": run.child("plans.compile_ahead", str(n), str(shares)) for n in range(shares)}
@@ -124,6 +138,8 @@ def _plans(run: Run) -> None:
 
 RUNS: dict[str, tuple[Callable[[Run], None], tuple[str, ...]]] = {
     "checks": (_checks, ("tests", *_SANITIZERS)),
-    "races": (_races, ("ceilings", *workloads.CUDA)),
+    "races": (_races, ("ceilings", *(part for part in workloads.CUDA if part not in _NARROW))),
+    "narrow-races": (_races, _NARROW),
+    "shapes": (_shapes, ("shapes",)),
     "plans": (_plans, ("plans",)),
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bench import workloads
-from bench.blocks import gpu_block
+from bench.blocks import gpu_block, gpu_shapes_block, rows_of
 from bench.cuda.thresholds import verdict
 from bench.race import Row
 from bench.record import Record
@@ -20,7 +20,12 @@ def _faults(results: Row, place: str = "") -> Iterator[str]:
 def _details(results: Record, part: str, entry: dict[str, Any]) -> Iterator[str]:
     if "passed" in entry:
         yield f"{entry['passed']} passed, {len(entry['failures'])} failed, {entry['not_reached']} not reached"
-    for found in [entry] if "passed" in entry else [row for row in results.rows if row["part"] == part]:
+    if part == "shapes":  # its table has the later rounds that a shape missed
+        for row in rows_of(results.rows, part):
+            yield from [f"{row['workload']} was not reached"] * ("heat" in row["unfinished"])
+            yield from _faults(row, "{workload}, {layers}, batch {batch}: ".format(**row))
+        return
+    for found in [entry] if "passed" in entry else rows_of(results.rows, part):
         yield from (f"{name} did not finish" for name in found["unfinished"])
         yield from _faults(found)
     yield from (f"{count} skipped: {why}" for why, count in entry.get("skipped", {}).items())
@@ -33,6 +38,7 @@ def _details(results: Record, part: str, entry: dict[str, Any]) -> Iterator[str]
 def summary(results: Record, parts: Sequence[str]) -> str:
     """Of these parts."""
     blocks = [gpu_block(results)] if {"ceilings", *workloads.CUDA} & set(parts) else []
+    blocks += [gpu_shapes_block(results)] if "shapes" in parts else []
     blocks += [verdict(results.contents["grid"])] if "plans" in parts and "grid" in results.contents else []
     lines = []
     for part in parts:

@@ -13,6 +13,8 @@ from gpubp import devices
 from gpubp.benchmark.timing import Effort
 from gpubp.benchmark.workload import Workload
 
+CRASHED = "its process crashed or hung"
+
 
 @dataclass(frozen=True)
 class Venue:
@@ -22,6 +24,7 @@ class Venue:
     rivals: list[str]
     out: Path  # the record
     scratch: Path  # a folder that the processes of one run share
+    seed: int = 0  # of the random shapes
 
     def device(self, contestant: str) -> str:
         return "cpu" if self.rehearsal and peers.library(contestant) != "gpubp" else "cuda"
