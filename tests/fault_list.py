@@ -37,8 +37,7 @@ _BY_FILE = {
         ("a 32-bit offset", "Index(row) * layer.ld", "unsigned(row) * layer.ld", far("skips_forward")),
     ],
     "csrc/column_sums.cuh": [
-        ("the first barrier is dropped", "__syncthreads();  // an earlier call may still be reading", "",
-         case("library, wide tail")),
+        ("a barrier is dropped", "__syncthreads();  // every thread's sums are there", "", case("library, tall tail")),
     ],
     "csrc/common.cuh": [
         ("activate_pack: a 32-bit offset", "Index(row) * layer.ld", "unsigned(row) * layer.ld", far("forward")),

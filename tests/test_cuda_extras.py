@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cuda_layers import Bypass
 from gpus import on_plan, with_settings
 from reference import Reference
 from support import assert_close, assert_same_bits, make_data, with_random_biases
@@ -64,8 +65,8 @@ def test_a_stored_gradient_is_summed_over_chunks_in_float32(cuda):
 
 
 def test_only_the_layers_that_suit_an_epilogue_get_it(cuda):
-    """Beside a tail, a skip, a row operation, dropout and another activation."""
-    shape = [21, 40, 18, 70, gpubp.Residual(9), 20, 24, 5], ["relu", "tanh", *["relu"] * 4], "quadratic"
+    """Beside a tail, a skip, dropout and another activation."""
+    shape = [21, 40, 18, 70, Bypass(9), 20, 24, 5], ["relu", "tanh", *["relu"] * 4], "quadratic"
     nets, changes = [with_random_biases(on_plan("library", *shape, precision="tf32")) for _ in range(2)], []
     needs_tensor_cores(nets[0], "tf32")
     for net, settings in zip(nets, [{}, ALL], strict=True):
