@@ -98,11 +98,8 @@ class Backpropagation:
         if then.skip:
             carried = carried + self.values[then.skip]
         if then.hidden and then.kept:
-            slope, (unit, _, rate) = self.values[then.kept], then.hidden
-            if unit.slope_from_value is not None:
-                known = {A: slope, DROPOUT_SCALE: self._dtype.type(1 / (1 - rate))}
-                (slope,) = on_arrays([unit.slope_from_value], known, self._dtype)
-            carried = carried * slope
+            known = {A: self.values[then.kept], DROPOUT_SCALE: self._dtype.type(1 / (1 - then.hidden.rate))}
+            carried = carried * on_arrays([then.hidden.unit.slope_from_kept], known, self._dtype)[0]
         self.values[then.delta] = carried
 
     def _row(self, formula: RowFormula, blocks: Sequence[Block], a_in: Tensor) -> dict[Expr, Array]:

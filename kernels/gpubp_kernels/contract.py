@@ -181,9 +181,9 @@ class Engine(ABC):
     def gradient(self, data: Data, scale: float) -> tuple[float, HostArray]:
         """`scale * sum(weight * C_x)` and its flat gradient. `data` is as for `forward`."""
 
+    @abstractmethod
     def backward(self, data: Data, inputs: bool) -> tuple[Array, Array | None]:
         """With d as `data.y`, the flat gradient of sum(weight * d * a[L]), and if asked its gradient by each row of x.
 
         Both lie where `data.x` does. `data` is as for `forward`.
         """
-        raise NotImplementedError

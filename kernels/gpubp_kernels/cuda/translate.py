@@ -106,7 +106,7 @@ def unit(formulas: Unit, real: np.dtype[Any], name: str = "Unit") -> str:
     forward = _Scope({Z: "z", counters.UNIT: "unit", **mask}, real)
     value, kept = forward.compute([formulas.value, formulas.slope if from_value is None else formulas.value])
     backward = _Scope({A: "kept", DROPOUT_SCALE: "dropout_scale"}, real)
-    (slope,) = backward.compute([A if from_value is None else from_value])
+    (slope,) = backward.compute([formulas.slope_from_kept])
     drops = counters.ROW_KEY in dict.fromkeys(walk([formulas.value]))
     members = [
         f"static constexpr bool DROPS = {_constant(drops)}, FROM_VALUE = {_constant(from_value is not None)};",
